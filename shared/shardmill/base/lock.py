@@ -39,6 +39,8 @@ class PinnedFile(Model):
     # 1 if it was taken under format 1, whose seeded order and Parquet digests it keeps.
     rules: int = _since_format_2(1)
     first_name: str = _since_format_2("")  # of a file that was renamed
+    # What was decided from the file itself, such as where its documents end, so that an append cannot change it.
+    detected: dict[str, str] = _since_format_2({})
 
     @property
     def seed_name(self) -> str:
@@ -87,7 +89,7 @@ def hash_of(pin: str) -> int:
 
 
 class Lock(Stored):
-    format: int = 2  # the sets of format 1 are migrated by `history.carried_over`
+    format: int = 3  # the sets of format 1 are migrated by `history.carried_over`
     tokenizer: PinnedTokenizer | None = None
     sources: dict[str, tuple[PinnedFile, ...]] = {}
     held_out: dict[str, str] = {}  # the digest of each entry's texts

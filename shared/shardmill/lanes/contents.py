@@ -13,7 +13,7 @@ from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.funnel import EXAMPLES_PER_REASON
 from shardmill.lanes.job import Job
-from shardmill.lanes.records import Entry, entry_maker, reader_for, selector
+from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, value_at
 from shardmill.lanes.sampling import RecordSample
 from shardmill.recipe.functions import FAULTS
 from shardmill.sources.formats.base import Piece
@@ -89,6 +89,12 @@ class PieceContents:
             for (row, *_), value in zip(self.entries, self.final(), strict=True)
         ]
         return np.array(found, CONTENT_HASHES)
+
+    def groups(self) -> np.ndarray:
+        """The hash of each document's `group_by` value, or 0 where it has none."""
+        records, column = dict(self._piece.records()), self._job.group_by or ""
+        values = (value_at(records[row], column) for row, *_ in self.entries)
+        return np.array([0 if value in (None, "") else _hash(str(value)) for value in values], np.uint64)
 
     def _clean(self) -> None:
         function, entries = self._job.clean, self.entries

@@ -15,7 +15,7 @@ from shardmill.sources.pieces import READING_VERSION
 from shardmill.tokenizing.files import TokenizerFiles
 
 # Raise this when the same record and options give other tokens, so that stored pieces are not reused.
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 HASHES = "hashes-1"
 NO_FILTERS = Chain()
 
@@ -32,6 +32,9 @@ class Job:
     filters: Chain = NO_FILTERS
     sketched: bool = False  # for near-duplicates
     hashed: bool = False  # for the list of removed records
+    group_by: str | None = None
+    split: str | None = None  # the source's
+    split_at: int | None = None  # the most tokens of a conversation's part, under `long: split`
 
     @property
     def kind(self) -> Kind:
@@ -46,14 +49,19 @@ class Job:
         )
         functions = [function and function.key for function in (self.transform, self.clean)]
         shape = [self.holds, self.kind, self.field, self.columns.model_dump(exclude_defaults=True)]
-        shape += self.filters.rewrites.values()
+        shape += [*self.filters.rewrites.values(), self.split, self.split_at]
         return digest(READING_VERSION, TOKENS_VERSION, self.tokenizer.digest, options, functions, shape)
 
     @cached_property
     def derived(self) -> list[str]:
         """The names of what `tokenize_piece` stores beside a piece's tokens."""
         verdicts = [self.filters.name] if self.filters.steps else []
-        return verdicts + [SHINGLES, SKETCHES] * self.sketched + [HASHES] * self.hashed
+        return verdicts + [SHINGLES, SKETCHES] * self.sketched + [HASHES] * self.hashed + self.groups
+
+    @property
+    def groups(self) -> list[str]:
+        """The name of the documents' hashes of the `group_by` column, if there is one."""
+        return [f"groups-{digest(self.group_by)[:8]}"] if self.group_by else []
 
     def is_screened(self, key: str, store: Store) -> bool:
         return all(Derived(store, key, name).exists() for name in self.derived)

@@ -104,6 +104,8 @@ def _screen(job: Job, key: str, count: int, contents: Callable[[], PieceContents
         store_sketches(key, contents().compared(encoder_for(job)), store)
     if HASHES in missing:
         Derived(store, key, HASHES).write(contents().hashes())
+    for name in missing.intersection(job.groups):
+        Derived(store, key, name).write(contents().groups())
 
 
 def _table(encoded: Encoded, entries: list[Entry]) -> np.ndarray:
@@ -120,7 +122,7 @@ def _table(encoded: Encoded, entries: list[Entry]) -> np.ndarray:
     return table
 
 
-def jobs_of(lane: str, inputs: Inputs) -> dict[str, Job]:
+def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str, Job]:
     """One job for each of the lane's sources that has files."""
     spec, jobs = inputs.recipe.lanes[lane], {}
     transform, clean = (inputs.functions.get((lane, key)) for key in ("transform", "clean"))
@@ -132,14 +134,15 @@ def jobs_of(lane: str, inputs: Inputs) -> dict[str, Job]:
     sketched, hashed = _is_sketched(lane, inputs.recipe), bool(inputs.removals)
     if sketched:
         import shardmill.filters.minhash  # noqa: F401 - once, and not in every worker
-    for name in spec.source:
+    for name in inputs.recipe.sources_of(lane):
         source, files = inputs.recipe.sources[name], [extent.file for extent in inputs.extents[name]]
         if files:
             job = Job(inputs.tokenizer, spec.tokenizing, source.field, source.columns, transform, clean)
             try:
-                job = detect(job, files, source.reading, inputs.store)
+                job = detect(replace(job, split=source.split), files, source.reading, inputs.store)
             except ShardmillError as error:
                 raise type(error)(f"Source `{name}`: {error}") from None
+            job = replace(job, split_at=split_at if job.kind == "chat" else None, group_by=spec.group_by)
             jobs[name] = replace(job, filters=filters, sketched=sketched, hashed=hashed)
     if len({job.kind for job in jobs.values()}) > 1:
         raise ShardmillError(f"Lane `{lane}` has both text and chat sources. Split it, or set `kind: text`.")

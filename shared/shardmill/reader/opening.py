@@ -21,7 +21,7 @@ from shardmill.reader.files import (
 from shardmill.reader.layouts import LAYOUTS, Layout
 
 INDEX_FILE = "shardmill.json"
-FORMAT = 2  # the index's
+FORMAT = 3  # the index's
 SAMPLED_BYTES = 1 << 16
 
 

@@ -66,6 +66,13 @@ class Tokenizing(Model):
 class LaneSpec(Filtering, Tokenizing):
     source: Strings = Field((), description="One source, or several in order. Default: the lane's own name.")
     link: str | None = Field(None, description="Reuse the files of this lane of an earlier `flat` set.")
+    repeat: Count = Field(1, description="How many times a set with no `mix` takes each document.")
+    validation: str | None = Field(
+        None, description="A source whose records are the lane's validation split, in place of a drawn one."
+    )
+    group_by: str | None = Field(
+        None, description="A column. Records with the same value stay on one side of the validation split."
+    )
     max_tokens: Count | None = Field(None, description="A cap, sampled across the source in seeded order.")
     expected_tokens: Count | None = Field(None, description="An uncapped lane's size, for `SHARDMILL_SCALE`.")
     withhold: str | None = Field(None, min_length=1, description="Why the lane is built but never published.")
