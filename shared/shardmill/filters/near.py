@@ -16,6 +16,7 @@ from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.documents import bounds_of
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
+from shardmill.filters.duplicates import is_in
 
 # The number changes with the way in which texts are sketched or compared.
 SKETCHES, SHINGLES = "sketches-1", "shingles-1"
@@ -46,6 +47,23 @@ def store_sketches(piece: str, texts: Sequence[str], store: Store) -> None:
     sketches, shingles = sketch(texts)
     Derived(store, piece, SHINGLES).write(shingles)
     Derived(store, piece, SKETCHES).write(sketches)
+
+
+class Signatures:
+    """Texts of which only the MinHash is left. Similarity to them is an estimate, which errs towards a match."""
+
+    def __init__(self, signatures: Iterable[bytes], threshold: float) -> None:
+        self._signatures = np.array([np.frombuffer(signature, "<u2") for signature in signatures])
+        self._pairs, hashes = np.unique(self._signatures.view("<u4")), self._signatures.shape[1]
+        # Three standard deviations, so about one pair in a thousand that is just at the threshold is missed.
+        self._least = hashes * threshold - 3 * (hashes * threshold * (1 - threshold)) ** 0.5
+
+    def near_copies(self, piece: str, store: Store) -> np.ndarray:
+        """The indexes of the piece's documents that are like one of the texts."""
+        sketches = Derived(store, piece, SKETCHES).read()[0]
+        own = np.ascontiguousarray(sketches["signature"])
+        likely = np.flatnonzero(is_in(own.view("<u4"), self._pairs).any(1) & (sketches["count"] > 0))
+        return likely[[(self._signatures == own[at]).sum(1).max() >= self._least for at in likely]]
 
 
 class _Run(NamedTuple):

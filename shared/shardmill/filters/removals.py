@@ -1,8 +1,14 @@
-"""The list of removed records. It lies beside the recipe and holds only hashes, a record to a line."""
+"""The list of removed records. It lies beside the recipe and holds only hashes, a record to a line.
 
+The hashes can confirm a guess at a record, so the lines are private. Only their ids may be published.
+"""
+
+import base64
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,60 +18,121 @@ from shardmill.base.errors import ShardmillError
 
 REMOVED_FILE = "shardmill.removed"
 HEADER = """\
-# Records that `shardmill remove` took out of the recipes in this folder. Delete a line to let one back in.
-# A line holds hashes of a record and of its text, then its tokens' count and hash.
+# Records that `shardmill remove` took out of the recipes in this folder. Keep this file private.
+# A line holds a random id, hashes of a record and of its text, its tokens' count and hash, and its MinHash.
 """
-_WORD = re.compile(r"(?:(\d{1,9}):)?([0-9a-f]{16})")
+_WORD = re.compile(
+    r"id:(?P<id>[0-9a-f]{12})|near:(?P<near>[a-z0-9+/]{342}==)|(?:(?P<count>\d{1,9}):)?(?P<hash>[0-9a-f]{16})",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Removal:
+    """One record, as each lane that reads it sees it."""
+
+    contents: frozenset[int] = frozenset()  # these outlast a change of tokenizer
+    tokens: frozenset[tuple[int, int]] = frozenset()  # count and hash, which a check can find in shards
+    signatures: frozenset[bytes] = frozenset()  # MinHash, which finds near-copies without the record
+    id: str = ""  # `add_removals` draws it
+
+    @property
+    def line(self) -> str:
+        words = [f"id:{self.id}"] if self.id else []
+        words += [f"{value:016x}" for value in sorted(self.contents)]
+        words += [f"{count}:{value:016x}" for count, value in sorted(self.tokens)]
+        words += [f"near:{base64.b64encode(signature).decode()}" for signature in sorted(self.signatures)]
+        return " ".join(words)
+
+
+def merged(records: Iterable[Removal]) -> Removal:
+    """All their hashes, with no id."""
+    parts = [(record.contents, record.tokens, record.signatures) for record in records]
+    return Removal(*(frozenset().union(*column) for column in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
 class Removals:
-    contents: frozenset[int] = frozenset()  # these outlast a change of tokenizer
-    tokens: frozenset[tuple[int, int]] = frozenset()  # count and hash, which a check can find in shards
+    records: tuple[Removal, ...] = ()
+    interim: frozenset[tuple[int, int]] = frozenset()  # until `remove` calls `removal_of`
 
     def __bool__(self) -> bool:
-        return bool(self.contents or self.tokens)
+        return bool(self.records)
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)(self.records + other.without(self).records)
+
+    def without(self, other: Self) -> Self:
+        """The records that `other` lacks."""
+        ids = set(other.ids)
+        return type(self)(tuple(record for record in self.records if record.id not in ids))
+
+    @cached_property
+    def hashes(self) -> Removal:
+        return merged(self.records)
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(sorted({record.id for record in self.records}))
 
     @property
     def digest(self) -> str:
-        return digest(sorted(self.contents), sorted(self.tokens)) if self else ""
+        signatures = sorted(signature.hex() for signature in self.hashes.signatures)
+        return digest(sorted(self.hashes.contents), sorted(self.hashes.tokens), *signatures) if self else ""
+
+    @property
+    def text(self) -> str:
+        return HEADER + "".join(f"{record.line}\n" for record in self.records)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        lines = ((number, line.partition("#")[0].split()) for number, line in enumerate(text.splitlines(), 1))
+        return cls(tuple(_parse_line(number, words) for number, words in lines if words))
 
     @classmethod
     def read(cls, folders: Sequence[Path]) -> Self:
         """A recipe has the lists of its own folder and of the recipes that it extends."""
-        contents, tokens = set(), set()
-        for folder in folders:
-            for number, line in enumerate(_text(folder).splitlines(), 1):
-                for word in line.partition("#")[0].lower().split():
-                    if not (found := _WORD.fullmatch(word)):
-                        raise ShardmillError(
-                            f"{REMOVED_FILE}, line {number}: {word[:40]!r} is not a hash. Mend the line, or "
-                            "delete it and run `shardmill remove` again."
-                        )
-                    if found[1]:
-                        tokens.add((int(found[1]), int(found[2], 16)))
-                    else:
-                        contents.add(int(found[2], 16))
-        return cls(frozenset(contents), frozenset(tokens))
-
-    @property
-    def line(self) -> str:
-        contents = [f"{value:016x}" for value in sorted(self.contents)]
-        return " ".join(contents + [f"{count}:{value:016x}" for count, value in sorted(self.tokens)])
+        return cls(tuple(record for folder in folders for record in cls.parse(_text(folder)).records))
 
 
-def add_removals(folder: Path, records: Sequence[Removals]) -> int:
-    """Returns how many were not listed yet."""
-    lines = (_text(folder) or HEADER).splitlines()
-    listed = {line.partition("#")[0].strip() for line in lines}
-    new = [line for line in dict.fromkeys(record.line for record in records) if line not in listed]
+def _parse_line(number: int, words: list[str]) -> Removal:
+    contents, tokens, signatures, name = set(), set(), set(), ""
+    for word in words:
+        if not (found := _WORD.fullmatch(word)):
+            raise ShardmillError(
+                f"{REMOVED_FILE}, line {number}: {word[:40]!r} is not a hash. Mend the line, or "
+                "delete it and run `shardmill remove` again."
+            )
+        if found["id"]:
+            name = found["id"].lower()
+        elif found["near"]:
+            signatures.add(base64.b64decode(found["near"]))
+        elif found["count"]:
+            tokens.add((int(found["count"]), int(found["hash"], 16)))
+        else:
+            contents.add(int(found["hash"], 16))
+    record = Removal(frozenset(contents), frozenset(tokens), frozenset(signatures))
+    return replace(record, id=name or digest(record.line)[:12])
+
+
+def add_removals(folder: Path, records: Sequence[Removal]) -> int:
+    """Returns how many were not listed yet. A record that has an id keeps it."""
+    text = _text(folder) or HEADER
+    listed = Removals.parse(text)
+    lines, known = [], {*listed.ids, *(replace(record, id="") for record in listed.records)}
+    for record in records:
+        if isinstance(record, Removals):
+            record = Removal(record.records, record.interim)
+        if (key := record.id or record) not in known:
+            known.add(key)
+            lines.append(replace(record, id=record.id or secrets.token_hex(6)).line)
     try:
-        write_whole(folder / REMOVED_FILE, ["\n".join([*lines, *new, ""]).encode()])
+        write_whole(folder / REMOVED_FILE, ["\n".join([*text.splitlines(), *lines, ""]).encode()])
     except OSError as error:
         raise ShardmillError(
             f"{REMOVED_FILE} cannot be written beside the recipe: {error.strerror}."
         ) from None
-    return len(new)
+    return len(lines)
 
 
 def _text(folder: Path) -> str:

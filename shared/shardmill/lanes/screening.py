@@ -15,13 +15,15 @@ from shardmill.base.store import PieceAccount, Store
 from shardmill.filters.chain import Chain, Rule
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes, is_in
-from shardmill.filters.near import NearIndex
+from shardmill.filters.near import NearIndex, Signatures
 from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
 from shardmill.lanes.parts import Detail, LanePiece
+from shardmill.lanes.piece import set_threshold
 from shardmill.recipe.filters import near_threshold
+from shardmill.recipe.model import Recipe
 from shardmill.sources.files import LocalFile
 
 REMOVED, NEAR_REMOVED = "removed", "near_copy_of_removed"
@@ -40,7 +42,7 @@ class NearDuplicates:
         self._validation += 1
 
     def apply(self, part: LanePiece, remember: bool = True) -> None:
-        # A removed document keeps its place in the index, or its near-copies would come back in.
+        # A removed document keeps its place in the index, since its line of the list may have no signature.
         indexes, removed = part.kept()[0], _removed(part)
         indexes = np.union1d(indexes, removed) if len(removed) else indexes
         matches = self._index.match(part.key, indexes, remember)
@@ -64,6 +66,16 @@ def _removed(part: LanePiece) -> np.ndarray:
     return part.drops[0].indexes if part.drops and part.drops[0].reason == REMOVED else part.removed[:0]
 
 
+def _removed_tokens(part: LanePiece) -> list[tuple[int, int]]:
+    return part.table[indexes][["length", "hash"]].tolist() if len(indexes := _removed(part)) else []
+
+
+def _lowest_threshold(lane: str, recipe: Recipe) -> float | None:
+    """Of `dedup: near`, in the sets that hold the lane."""
+    sets = (name for name, spec in recipe.sets.items() if lane in map(recipe.target, spec.weights))
+    return min(filter(None, (set_threshold(recipe, name) for name in sets)), default=None)
+
+
 def _short(value: float) -> float | None:
     return None if np.isnan(value) else float(f"{value:.6g}")
 
@@ -71,12 +83,14 @@ def _short(value: float) -> float | None:
 class Screening:
     def __init__(self, lane: str, filters: Chain, matchers: Sequence[HeldOutMatcher], inputs: Inputs) -> None:
         self._lane, self._filters, self._matchers, self._inputs = lane, filters, matchers, inputs
-        dedup, removals = inputs.recipe.lanes[lane].dedup, inputs.removals
+        dedup, removals = inputs.recipe.lanes[lane].dedup, inputs.removals.hashes
         self._seen = SeenHashes() if dedup != "none" else None
         self._near = NearDuplicates(threshold, inputs.store) if (threshold := near_threshold(dedup)) else None
         self._listed = np.array(
             sorted({*removals.contents, *(value for _, value in removals.tokens)}), np.uint64
         )
+        threshold = _lowest_threshold(lane, inputs.recipe) if removals.signatures else None
+        self._signatures = Signatures(removals.signatures, threshold) if threshold else None
         self._rules: set[Rule] = set()
         self._unspaced = self._unspaced_dropped = 0
         self._unread: list[DroppedExample] = []  # of the records that never became documents
@@ -91,6 +105,8 @@ class Screening:
             hashes = Derived(part.store, part.key, HASHES).read()[0]
             columns = [part.table["hash"], *(hashes[name] for name in hashes.dtype.names or ())]
             part.drop(np.flatnonzero(np.any([is_in(column, self._listed) for column in columns], 0)), REMOVED)
+        if self._signatures:
+            part.drop(part.still_in(self._signatures.near_copies(part.key, part.store)), NEAR_REMOVED)
         if self._filters.steps:
             self._filter(part)
         for matcher in self._matchers:
@@ -134,8 +150,13 @@ class Screening:
     def funnel(self, parts: Sequence[LanePiece], jobs: Mapping[str, Job]) -> Funnel:
         examples, removals = (*self._unread, *_examples(parts)), self._inputs.removals
         self._note_origins(examples, jobs)
-        gone = [(part, part.table[indexes]) for part in parts if len(indexes := _removed(part))]
-        tokens = {*removals.tokens, *(each for _, rows in gone for each in rows[["length", "hash"]].tolist())}
+        gone = [
+            (part, part.table[drop.indexes])
+            for part in parts
+            for drop in part.drops
+            if drop.reason in (REMOVED, NEAR_REMOVED)
+        ]
+        tokens = {each for part in parts for each in _removed_tokens(part)} | removals.hashes.tokens
         return Funnel(
             filters=self.filter_names(),
             examples=examples,
