@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 # One row a document. `row` counts from 1 within the piece, and `reasoning` is in characters. `hash`
 # covers the ids. `origin` covers the source's conversation, so it is equal in every lane made from it.
+# A conversation may become several documents, its parts. They are consecutive, and share `row` and `origin`.
 TABLE = np.dtype(
     [
         ("length", "<u4"),
@@ -70,3 +71,13 @@ def sums_of(mask: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarr
         return totals[word] + np.bitwise_count(words[word] & lower)
 
     return before(stops) - before(starts)
+
+
+def last_parts(rows: np.ndarray) -> np.ndarray:
+    """The index of each record's last document, from a table's `row`."""
+    return np.flatnonzero(np.diff(rows.astype(np.int64), append=-1))
+
+
+def with_other_parts(rows: np.ndarray, indexes: np.ndarray) -> np.ndarray:
+    """The ascending indexes of all documents of the records that have one at `indexes`."""
+    return np.flatnonzero(np.isin(rows, rows[indexes]))
