@@ -154,8 +154,18 @@ class Chain:
             )
         return stages
 
-    def judge(self, piece: str, count: int, stages: Callable[[], Sequence[Texts]], store: Store) -> None:
-        """Stores the verdicts on a piece's `count` documents. `stages` is called only if a measure is missing."""
+    def judge(
+        self,
+        piece: str,
+        count: int,
+        stages: Callable[[], Sequence[Texts]],
+        store: Store,
+        documents: np.ndarray | None = None,
+    ) -> None:
+        """Stores the verdicts on a piece's `count` records. `stages` is called only if a measure is missing.
+
+        `documents` has the table index of each record's last part, if some records have several.
+        """
         kept, verdicts, rules = np.ones(count, bool), [np.zeros(0, VERDICT)], list[Rule]()
         unspaced = np.zeros(count, bool)
         for at, step in enumerate(self.steps):
@@ -168,7 +178,7 @@ class Chain:
                 if len(dropped := np.flatnonzero(kept & failing)):
                     verdicts.append(verdict := np.zeros(len(dropped), VERDICT))
                     verdict["document"], verdict["rule"], verdict["value"] = (
-                        dropped,
+                        dropped if documents is None else documents[dropped],
                         len(rules),
                         values[dropped],
                     )

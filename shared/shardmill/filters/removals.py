@@ -4,6 +4,7 @@ The hashes can confirm a guess at a record, so the lines are private. Only their
 """
 
 import base64
+import itertools
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,7 @@ HEADER = """\
 # A line holds a random id, hashes of a record and of its text, its tokens' count and hash, and its MinHash.
 """
 _WORD = re.compile(
-    r"id:(?P<id>[0-9a-f]{12})|near:(?P<near>[a-z0-9+/]{342}==)|(?:(?P<count>\d{1,9}):)?(?P<hash>[0-9a-f]{16})",
+    r"id:(?P<id>[0-9a-f]{12}|old-\d+)|near:(?P<near>[a-z0-9+/]{342}==)|(?:(?P<count>\d{1,9}):)?(?P<hash>[0-9a-f]{16})",
     re.IGNORECASE | re.ASCII,
 )
 
@@ -85,14 +86,17 @@ class Removals:
         return HEADER + "".join(f"{record.line}\n" for record in self.records)
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        lines = ((number, line.partition("#")[0].split()) for number, line in enumerate(text.splitlines(), 1))
-        return cls(tuple(_parse_line(number, words) for number, words in lines if words))
+    def parse(cls, *texts: str) -> Self:
+        """Lines that have no id are numbered."""
+        lines = (line for text in texts for line in enumerate(text.splitlines(), 1))
+        records = [_parse_line(at, words) for at, line in lines if (words := line.partition("#")[0].split())]
+        numbers = itertools.count(1)
+        return cls(tuple(replace(record, id=record.id or f"old-{next(numbers)}") for record in records))
 
     @classmethod
     def read(cls, folders: Sequence[Path]) -> Self:
         """A recipe has the lists of its own folder and of the recipes that it extends."""
-        return cls(tuple(record for folder in folders for record in cls.parse(_text(folder)).records))
+        return cls.parse(*map(_text, folders))
 
 
 def _parse_line(number: int, words: list[str]) -> Removal:
@@ -111,8 +115,7 @@ def _parse_line(number: int, words: list[str]) -> Removal:
             tokens.add((int(found["count"]), int(found["hash"], 16)))
         else:
             contents.add(int(found["hash"], 16))
-    record = Removal(frozenset(contents), frozenset(tokens), frozenset(signatures))
-    return replace(record, id=name or digest(record.line)[:12])
+    return Removal(frozenset(contents), frozenset(tokens), frozenset(signatures), name)
 
 
 def add_removals(folder: Path, records: Sequence[Removal]) -> int:

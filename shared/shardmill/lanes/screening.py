@@ -7,10 +7,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from shardmill.base.digests import digest
+from shardmill.base.documents import with_other_parts
 from shardmill.base.store import PieceAccount, Store
 from shardmill.filters.chain import Chain, Rule
 from shardmill.filters.derived import Derived
@@ -55,11 +57,23 @@ class NearDuplicates:
             if len(gone := _removed(self._parts[number])):
                 reasons[(matches["piece"] == number) & np.isin(matches["twin"], gone)] = NEAR_REMOVED
         for reason in np.unique(reasons).tolist():
-            part.drop(matches["document"][reasons == reason], reason, partial(self._detail, matches))
+            documents = _whole_records(part, matches["document"][reasons == reason])
+            part.drop(documents, reason, partial(self._detail, part, matches))
 
-    def _detail(self, matches: np.ndarray, index: int) -> Detail:
-        _, number, twin, similarity = matches[matches["document"] == index][0].tolist()
+    def _detail(self, part: LanePiece, matches: np.ndarray, index: int) -> Detail:
+        _, number, twin, similarity = _of_record(part, matches, index)
         return Detail(_short(similarity), self._threshold, twin=self._parts[number].place(twin))
+
+
+def _whole_records(part: LanePiece, indexes: np.ndarray) -> np.ndarray:
+    """A conversation may be several documents, and a rule that drops one drops them all."""
+    return part.still_in(with_other_parts(part.table["row"], indexes)) if len(indexes) else indexes
+
+
+def _of_record(part: LanePiece, results: np.ndarray, index: int) -> tuple[Any, ...]:
+    """The verdict or match on the record that a document is part of."""
+    rows = part.table["row"]
+    return results[rows[results["document"]] == rows[index]][0].tolist()
 
 
 def _removed(part: LanePiece) -> np.ndarray:
@@ -104,14 +118,15 @@ class Screening:
         if len(self._listed):
             hashes = Derived(part.store, part.key, HASHES).read()[0]
             columns = [part.table["hash"], *(hashes[name] for name in hashes.dtype.names or ())]
-            part.drop(np.flatnonzero(np.any([is_in(column, self._listed) for column in columns], 0)), REMOVED)
+            listed = np.any([is_in(column, self._listed) for column in columns], 0)
+            part.drop(_whole_records(part, np.flatnonzero(listed)), REMOVED)
         if self._signatures:
-            part.drop(part.still_in(self._signatures.near_copies(part.key, part.store)), NEAR_REMOVED)
+            part.drop(_whole_records(part, self._signatures.near_copies(part.key, part.store)), NEAR_REMOVED)
         if self._filters.steps:
             self._filter(part)
         for matcher in self._matchers:
             if found := matcher.matches(part.key, part.store):
-                matching, reason = part.still_in(np.array(found)), f"held_out_{matcher.name}"
+                matching, reason = _whole_records(part, np.array(found)), f"held_out_{matcher.name}"
                 if matcher.drops:
                     part.drop(matching, reason)
                 else:
@@ -173,12 +188,12 @@ class Screening:
         self._unspaced_dropped += verdicts.unspaced_dropped
         self._rules.update(verdicts.rules)
         for number, rule in enumerate(verdicts.rules):
-            failing = part.still_in(verdicts.dropped["document"][verdicts.dropped["rule"] == number])
-            part.drop(failing, rule.reason, partial(self._verdict, part.key))
+            failing = _whole_records(part, verdicts.dropped["document"][verdicts.dropped["rule"] == number])
+            part.drop(failing, rule.reason, partial(self._verdict, part))
 
-    def _verdict(self, key: str, index: int) -> Detail:
-        dropped, rules, *_ = self._filters.verdicts(key, self._inputs.store)
-        _, rule, value, label = dropped[dropped["document"] == index][0].tolist()
+    def _verdict(self, part: LanePiece, index: int) -> Detail:
+        dropped, rules, *_ = self._filters.verdicts(part.key, part.store)
+        _, rule, value, label = _of_record(part, dropped, index)
         limit = rules[rule].limit
         return Detail(None if limit is None else _short(value), limit, label.decode() or None)
 
@@ -210,6 +225,8 @@ def _examples(parts: Sequence[LanePiece]) -> Iterator[DroppedExample]:
     counts: Counter[str] = Counter({REMOVED: EXAMPLES_PER_REASON, NEAR_REMOVED: EXAMPLES_PER_REASON})
     for part in parts:
         for reason, indexes, detail in part.drops:
+            if counts[reason] < EXAMPLES_PER_REASON:
+                indexes = indexes[np.unique(part.table["row"][indexes], return_index=True)[1]]
             for index in indexes[: EXAMPLES_PER_REASON - counts[reason]].tolist():
                 counts[reason] += 1
                 yield DroppedExample(

@@ -134,3 +134,6 @@ class Encoded:
     lengths: np.ndarray
     rejected: dict[int, Rejected]  # by position among the inputs
     flagged: dict[str, int] = field(default_factory=dict)  # accepted inputs that deserve a look, by reason
+    parts: dict[int, int] = field(
+        default_factory=dict
+    )  # by position, the documents of an input that became several
