@@ -1,0 +1,65 @@
+"""The checksums by which a reader trusts a part of a file without reading the rest.
+
+A `flat` or `rows` shard is cut into blocks of `BLOCK_SLOTS`. Its `blocks` in the index is the base64 of a table of
+uint32, with a row for each block: the spans that start before the block's end, then the CRC-32 of its spans, of
+its ids and, if there is one, of its mask. A block's spans begin with the last that starts before the block.
+"""
+
+import base64
+import hashlib
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+BLOCK_SLOTS = 1 << 17
+
+
+class Part(NamedTuple):
+    """Bytes of a file that can be checked on their own."""
+
+    name: str
+    start: int
+    stop: int | None  # None for the whole file
+    checksum: int | str | None  # a CRC-32, or the file's SHA-256. A folder with no index has neither
+
+    def holds(self, data: bytes | memoryview) -> bool:
+        if isinstance(self.checksum, str):
+            return hashlib.sha256(data).hexdigest() == self.checksum
+        return self.checksum is None or zlib.crc32(data) == self.checksum
+
+
+class BlockChecksums:
+    """Is given a shard's arrays as they are written. `start` is its first slot, where shards share a file."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._start, self._slots = start, 0
+        self._spans: list[np.ndarray] = []
+        self._sums: list[list[int]] = []
+
+    def add(self, ids: np.ndarray, mask: np.ndarray | None, spans: np.ndarray) -> "BlockChecksums":
+        columns, at = [np.ascontiguousarray(each) for each in (ids, mask) if each is not None], 0
+        self._spans.append(spans)
+        while at < len(ids):
+            if not self._slots % BLOCK_SLOTS:
+                self._sums.append([0] * len(columns))
+            size = min(len(ids) - at, BLOCK_SLOTS - self._slots % BLOCK_SLOTS)
+            self._sums[-1] = [
+                zlib.crc32(column[at : at + size].data, total)
+                for column, total in zip(columns, self._sums[-1], strict=True)
+            ]
+            at, self._slots = at + size, self._slots + size
+        return self
+
+    def text(self) -> str:
+        spans, rows, before = np.concatenate(self._spans), [], 0
+        ends = self._start + BLOCK_SLOTS * np.arange(1, len(self._sums) + 1)
+        counts = np.searchsorted(spans["start"].astype(np.int64), ends).tolist()
+        for count, sums in zip(counts, self._sums, strict=True):
+            rows.append([count, zlib.crc32(spans[max(0, before - 1) : count].tobytes()), *sums])
+            before = count
+        return base64.b64encode(np.array(rows, "<u4").tobytes()).decode()
+
+
+def block_table(text: str, slots: int) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u4").reshape(-(-slots // BLOCK_SLOTS), -1)
