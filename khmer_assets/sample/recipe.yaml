@@ -6,7 +6,7 @@ tokenizer:
   path: khmer_sp.model
 
 sources:
-  segmented: {path: segmented.txt, license: Generated; Apache-2.0}
+  segmented: {path: segmented.txt, format: text, license: Generated; Apache-2.0}
   raw_text: {path: raw_text.jsonl, field: text, license: Generated; Apache-2.0}
   wiki_km: {path: wiki_km.jsonl, field: text, license: Generated; Apache-2.0}
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.base.documents import bounds_of
-from shardmill.filters.ngrams import Alphabet, NgramIndex
+from shardmill.filters.ngrams import Alphabet, HeldOutTexts, NgramIndex
 
 CHINESE = "清晨的港口很安静，渔民把昨晚补好的网搬上小船，然后等着潮水慢慢涨起来再出发去远处的海湾。"
 KHMER = "ព្រឹក នេះ កសិករ បាន ទៅ ស្រែ ដើម្បី ដក សំណាប ហើយ កូន របស់ គាត់ បាន ជួយ ដឹក ទឹក ពី ស្រះ មក ស្រោច បន្លែ នៅ ក្រោយ ផ្ទះ ជា រៀងរាល់ ថ្ងៃ"
@@ -21,7 +21,7 @@ def matching(held, documents, words=13, token_size=1):
     vocabulary = {
         token: number for number, token in enumerate({b"": 0} | {t: 0 for tokens in cut for t in tokens})
     }
-    sieve = NgramIndex.from_bytes(NgramIndex.of(held, words, Alphabet.of(list(vocabulary))).to_bytes())
+    sieve = NgramIndex.from_bytes(HeldOutTexts([held], words).index(Alphabet.of(list(vocabulary))).to_bytes())
     bounds = bounds_of(np.array([len(tokens) for tokens in cut]))
     ids = np.array([vocabulary[token] for tokens in cut for token in tokens], np.uint16)
     return sieve.matches(ids, bounds[:-1], bounds[1:]).tolist()

@@ -81,5 +81,21 @@ def test_a_removed_record_leaves_validation_and_every_lane_made_from_it(project,
     for lane in ("s", "flattened"):
         assert dropped(outcome, lane) == {"removed": 1}
         assert reply not in project.ids(lane).astype(np.uint8).tobytes()
-    (notice,) = outcome.index.notices()
-    assert not outcome.tokenized and "`copy_to` puts its whole file" in notice
+    assert not outcome.tokenized
+
+
+@pytest.mark.parametrize("where", ["lanes", "sets"])
+def test_near_copies_stay_out_earlier_or_later_and_after_the_record_is_deleted(project, shardmill, where):
+    records = [page(1) + " Earlier.", page(2), page(1), page(3), "Later. " + page(1)]
+    project.recipe({"s": project.jsonl("s.jsonl", records)})
+    shardmill("remove", "recipe.yaml", "s.jsonl:3")
+    assert dropped(project.build()) == {"removed": 1}
+    keys = {
+        "lanes": {"s": {"dedup": "near"}},
+        "sets": {"main": {"layout": "flat", "dedup": "near", "mix": {"s": 1}}},
+    }
+    project.recipe({"s": "s.jsonl"}, **{where: keys[where]})
+    assert dropped(project.build()) == {"removed": 1, "near_copy_of_removed": 2}
+    project.jsonl("s.jsonl", records[:2] + records[3:])
+    assert dropped(project.build()) == {"near_copy_of_removed": 2}
+    assert project.documents("s") == [page(2), page(3)]

@@ -167,11 +167,14 @@ def test_language_and_length_tokenize_nothing_again(project):
         build(project, records, [{"language": "eng"}])
 
 
-def test_english_rules_warn_about_unspaced_scripts_that_reach_them(project):
-    (notice,) = build(project, [page(0), CHINESE, KHMER], ["gopher_quality"]).index.notices()
-    assert "made for English" in notice and "judged 2 " in notice
+def test_rules_that_count_words_by_spaces_stop_on_a_lane_without_them(project):
+    with pytest.raises(ShardmillError, match="dropped 2 of 3 documents in a script that has none"):
+        build(project, [page(0), CHINESE, KHMER], ["gopher_quality"])
+    assert dropped(build(project, [*map(page, range(30)), KHMER], ["gopher_quality"]))
     filters = [{"language": "en"}, {"gopher_quality": {"min_words": 5}}]
-    assert not build(project, [ENGLISH, CHINESE, KHMER], filters).index.notices()
+    for order in filters, filters[::-1]:
+        build(project, [ENGLISH, CHINESE, KHMER], order)
+        assert project.documents("s") == [ENGLISH]
 
 
 def test_a_function_gives_reasons_and_sees_each_survivor_once(project):

@@ -177,13 +177,10 @@ def test_why_answers_for_every_set_and_lane(project, shardmill):
 
 
 def test_a_held_out_text_that_is_too_short_to_match_is_counted(project):
-    seven = "What is the capital city of Australia?"
-    project.jsonl("exam.jsonl", [{"question": QUESTION, "id": "a-1"}, {"question": seven, "id": "a-2"}])
-    project.recipe(
-        {"s": project.jsonl("s.jsonl", [seven, QUESTION, "other"])}, held_out={"exam": "exam.jsonl"}
-    )
+    seven, three = "What is the capital city of Australia?", "Name a river."
+    project.jsonl("exam.jsonl", [{"question": text, "id": "a-1"} for text in (QUESTION, seven, three)])
+    exam = {"path": "exam.jsonl", "field": "question"}
+    project.recipe({"s": project.jsonl("s.jsonl", [seven, QUESTION, three])}, held_out={"exam": exam})
     (notice,) = project.build().index.notices()
-    assert "1 of 2 texts cannot be matched" in notice
-    project.recipe({"s": "s.jsonl"}, held_out={"exam": {"path": "exam.jsonl", "words": 7}})
-    assert not project.build().index.notices()
-    assert project.documents("s") == ["other"]
+    assert "1 of 3 texts are not searched for" in notice
+    assert project.documents("s") == [three]

@@ -197,7 +197,7 @@ def test_the_check_catches_a_held_out_text(quoting, monkeypatch):
 
 @pytest.mark.parametrize(
     ("lines", "message"),
-    [([json.dumps({"q": "too short"})], "no text of 13"), (['{"q": "a"}', "{"], "broken")],
+    [([json.dumps({"q": "too short"})], "no text of 5"), (['{"q": "a"}', "{"], "broken")],
 )
 def test_a_held_out_file_that_cannot_keep_its_promise_is_refused(quoting, lines, message):
     (quoting.folder / "bench.jsonl").write_text("\n".join(lines))

@@ -17,14 +17,17 @@ from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
+from shardmill.filters.scripts import UNSPACED_LANGUAGES
 from shardmill.filters.texts import Texts
-from shardmill.recipe.filters import Filtering, Options
+from shardmill.recipe.filters import Filtering, GopherQuality, Language, Options
 from shardmill.recipe.functions import FAULTS, Function
 
 # Raise this when a built-in filter measures or rewrites a text differently.
-RULES_VERSION = 1
+RULES_VERSION = 2
 VERDICT = np.dtype([("document", "<u4"), ("rule", "<u4"), ("value", "<f4"), ("label", "S8")])
 MOST_REASONS = 50
+# Shares of a lane. Below them, such documents are strays, as in any crawl.
+MOST_UNSPACED, MOST_WITHOUT_STOP_WORDS = 0.05, 0.2
 _REASON = re.compile(r"[a-z0-9_]{1,40}")
 
 
@@ -144,6 +147,27 @@ class Chain:
         steps = [[step.key, isinstance(step, BuiltIn) and step.options.rules] for step in self.steps]
         return f"verdicts-{digest(RULES_VERSION, steps)}"
 
+    def misjudged(self, judged: int, unspaced: int, dropped: Mapping[str, int]) -> str | None:
+        """Why the quality rules do not fit a lane, given how many unspaced texts they dropped, and all drops."""
+        options = [step.options for step in self.steps if isinstance(step, BuiltIn)]
+        # With `language`, the recipe says which texts it wants.
+        chosen = [code for each in options if isinstance(each, Language) for code in each.keep]
+        if unspaced > MOST_UNSPACED * judged and (not chosen or UNSPACED_LANGUAGES.intersection(chosen)):
+            return (
+                f"its quality filters count words by spaces, and dropped {unspaced:,} of {judged:,} documents in a "
+                "script that has none, such as Chinese or Khmer. To keep such text, give it a lane without these "
+                "filters. To drop it, put `{language: [en]}`, with your languages, first in `filters`."
+            )
+        lacking = dropped.get("gopher_quality_min_stop_words", 0)
+        named = any(isinstance(each, GopherQuality) and each.stop_words for each in options)
+        if lacking > max(10, MOST_WITHOUT_STOP_WORDS * judged) and not named:
+            return (
+                f"{lacking:,} of {judged:,} documents have no stop words of a language that `gopher_quality` knows. "
+                "Give it their language's, as in `{gopher_quality: {stop_words: [the, of, and]}}`, or turn the rule "
+                "off with `min_stop_words: null`."
+            )
+        return None
+
     def stages(self, strings: list[str]) -> list[Texts]:
         """The texts as each filter gets them, and then as the last leaves them."""
         stages = [Texts(strings)]
@@ -186,12 +210,12 @@ class Chain:
                         verdict["label"] = measures["label"][dropped]
                     rules.append(Rule(at, position * isinstance(step, BuiltIn), reason, limit))
                     kept[dropped] = False
-        summary = [list(map(list, rules)), int(unspaced.sum()), int((unspaced & ~kept).sum())]
+        summary = [list(map(list, rules)), int((unspaced & ~kept).sum())]
         Derived(store, piece, self.name).write(np.concatenate(verdicts), summary)
 
     def verdicts(self, piece: str, store: Store) -> "Verdicts":
-        dropped, (rules, *unspaced) = Derived(store, piece, self.name).read()
-        return Verdicts(dropped, [Rule(*rule) for rule in rules], *unspaced)
+        dropped, (rules, unspaced) = Derived(store, piece, self.name).read()
+        return Verdicts(dropped, [Rule(*rule) for rule in rules], unspaced)
 
     def _measures(
         self, at: int, piece: str, wanted: np.ndarray, stages: Callable[[], Sequence[Texts]], store: Store
@@ -223,5 +247,6 @@ class Chain:
 class Verdicts(NamedTuple):
     dropped: np.ndarray  # of VERDICT
     rules: list[Rule]
-    unspaced: int  # documents that English rules judged, though their script has no spaces
-    unspaced_dropped: int
+    unspaced: (
+        int  # documents that were dropped after rules that count words by spaces, in a script without them
+    )

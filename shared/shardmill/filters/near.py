@@ -58,9 +58,8 @@ class Signatures:
         # Three standard deviations, so about one pair in a thousand that is just at the threshold is missed.
         self._least = hashes * threshold - 3 * (hashes * threshold * (1 - threshold)) ** 0.5
 
-    def near_copies(self, piece: str, store: Store) -> np.ndarray:
-        """The indexes of the piece's documents that are like one of the texts."""
-        sketches = Derived(store, piece, SKETCHES).read()[0]
+    def near_copies(self, sketches: np.ndarray) -> np.ndarray:
+        """The indexes of the sketches that are like one of the texts."""
         own = np.ascontiguousarray(sketches["signature"])
         likely = np.flatnonzero(is_in(own.view("<u4"), self._pairs).any(1) & (sketches["count"] > 0))
         return likely[[(self._signatures == own[at]).sum(1).max() >= self._least for at in likely]]

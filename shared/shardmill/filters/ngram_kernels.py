@@ -10,7 +10,6 @@ import numpy as np
 
 from shardmill.base.compiling import inlined, kernel
 
-STRIDE = 8
 DEPTH = 6
 _MIX, _FINAL = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC4CEB9FE1A85EC53)
 
@@ -95,37 +94,45 @@ def _first_not_below(ordered: np.ndarray, value: Any) -> int:
 
 
 @inlined
-def _hits(words: np.ndarray, size: int, window: int, bits: np.ndarray, shift: Any, probes: np.ndarray) -> Any:
+def _hits(words: np.ndarray, size: int, table: Any, probes: np.ndarray) -> Any:
     """Leaves in `probes` the offsets of the marked windows, and returns their count.
 
     The table is larger than a core's cache, and a short loop with no branch waits for many misses at once.
     """
-    count, kept = max(0, size - 8 * window + STRIDE) // STRIDE, np.uint64(0)
+    window, stride, bits, _, shift = table
+    count, kept = max(0, size - 8 * window + stride) // stride, np.uint64(0)
     for at in range(np.uint64(count)):
-        probes[at] = _grown(np.uint64(0), words, STRIDE * np.int64(at), window)
+        probes[at] = _grown(np.uint64(0), words, stride * np.int64(at), window)
     for at in range(np.uint64(count)):
         marked = _is_marked(bits, shift, probes[at])
-        probes[kept] = np.uint64(STRIDE) * at
+        probes[kept] = np.uint64(stride) * at
         kept += np.uint64(marked)
     return kept
 
 
 @inlined
-def _holds_run(words: np.ndarray, size: int, window: int, ngrams: Any, probes: np.ndarray) -> bool:
-    bits, shift, (heads, lengths, hashes) = ngrams
-    for hit in range(_hits(words, size, window, bits, shift, probes)):
+def _holds_run(words: np.ndarray, size: int, table: Any, probes: np.ndarray) -> bool:
+    """An entry has 24 bits of a run's head, 12 of its length and 28 of its hash."""
+    window, stride, bits, entries, shift = table
+    rest = np.uint64(40)
+    for hit in range(_hits(words, size, table, probes)):
         probe: Any = np.int64(probes[hit])
-        for start in range(max(0, probe - STRIDE + 1), probe + 1):
+        for start in range(max(0, probe - stride + 1), probe + 1):
             head = np.uint64(0)
             for depth in range(min(DEPTH, (size - start) // (8 * window))):
                 head = _grown(head, words, start + 8 * window * depth, window)
                 if not _is_marked(bits, shift, head):
                     break
                 if _is_marked(bits, shift, head * _FINAL):
-                    run = _first_not_below(heads, head * _FINAL)
-                    while run < len(heads) and heads[run] == head * _FINAL:
-                        length = np.int64(lengths[run])
-                        if 8 <= length <= size - start and _run_hash(words, start, length) == hashes[run]:
+                    key = head * _FINAL >> rest
+                    run = _first_not_below(entries, key << rest)
+                    while run < len(entries) and entries[run] >> rest == key:
+                        length = np.int64(entries[run] >> np.uint64(28) & np.uint64(0xFFF))
+                        own = entries[run] & np.uint64(0xFFFFFFF)
+                        if (
+                            8 <= length <= size - start
+                            and _run_hash(words, start, length) >> np.uint64(36) == own
+                        ):
                             return True
                         run += 1
     return False
@@ -133,7 +140,7 @@ def _holds_run(words: np.ndarray, size: int, window: int, ngrams: Any, probes: n
 
 @kernel
 def search(
-    ids: np.ndarray, spans: np.ndarray, tokens: Any, room: Any, folds: np.ndarray, window: int, ngrams: Any
+    ids: np.ndarray, spans: np.ndarray, tokens: Any, room: Any, folds: np.ndarray, tables: Any
 ) -> None:
     """Marks in `found` the spans that hold a run. `letters` must fit the longest span's, and eight bytes more."""
     (entries, firsts, spelled), (letters, words, probes, found) = tokens, room
@@ -149,4 +156,6 @@ def search(
                         words[np.int64(size) + at] = spelled[np.int64(entry >> np.uint64(17)) + at]
                 size, flags = size + length, flags | entry
         count = _fold(letters, np.int64(size), folds) if flags & np.uint64(1) else np.int64(size)
-        found[span] = _holds_run(words, count, window, ngrams, probes)
+        for table in tables:
+            if len(table[3]) and not found[span]:
+                found[span] = _holds_run(words, count, table, probes)

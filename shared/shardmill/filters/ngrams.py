@@ -1,28 +1,29 @@
-"""Finds held-out runs of words in token streams. The index holds only hashes, so it can be published.
+"""Finds held-out runs of words in token streams.
 
-Text is reduced to its letters, so that case, spacing, punctuation and token boundaries cannot hide a match.
 Every eighth position of a document is looked up in a bit table of the texts' short windows, and only around a
-hit are runs compared. Unspaced scripts are counted by characters: two Chinese or Japanese characters make a
-word, and so do six of Khmer, Thai, Lao, Burmese or Tibetan.
+hit are runs compared. Runs that are too short for those windows have a second, finer table.
 """
 
-import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardmill.base.documents import bounds_of
-from shardmill.filters.scripts import UNSPACED, WORD, fold_table
+from shardmill.filters.runs import Runs, Words
+from shardmill.filters.scripts import fold_table
 
+FORMAT = 2
+STRIDE = 8
+# A run is common if this many texts have it, and this share of them. Or if it is in three, and in over half.
+COMMON_TEXTS, COMMON_SHARE = 10, 0.05
+_LONGEST = 4095  # bytes of a run that are compared
 _LOWER = bytes(range(256)).lower()
 _NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalnum())
-
-
-def utf8_widths(points: np.ndarray) -> np.ndarray:
-    return np.uint8(1) + (points >= 0x80) + (points >= 0x800) + (points >= 0x10000)
+_DTYPES = ("<u4", "<u2", "u1", "<u8", "<u8", "<u8", "<u8")
+_FIRST_DTYPES = ("<u4", "<u2", "u1", "<u8", "<u8", "<u4", "<u8")
 
 
 @dataclass(frozen=True)
@@ -36,43 +37,6 @@ class Alphabet:
     def of(cls, tokens: Sequence[bytes]) -> Self:
         letters = [token.translate(_LOWER, _NOT_LETTERS) for token in tokens]
         return cls(np.array(list(map(len, letters)), "<u2"), np.frombuffer(b"".join(letters), np.uint8))
-
-
-class Runs(NamedTuple):
-    letters: np.ndarray  # of all the texts, end to end
-    starts: np.ndarray
-    stops: np.ndarray
-    texts: int  # how many were long enough to have a run
-
-
-def cut_runs(texts: Sequence[str], words: int, least_bytes: int) -> Runs:
-    """One run from each word on: `words` words, or more where they have under `least_bytes` of letters."""
-    weight_of = np.zeros(0x110000, np.uint8)
-    for first, last, weight in UNSPACED:
-        weight_of[first : last + 1] = weight
-    points = fold_table()[np.frombuffer(" ".join(["", *texts]).encode("utf-32-le", "surrogatepass"), "<u4")]
-    is_letter, own = points != 0, weight_of[points]
-    spaced = is_letter & (own == 0)
-    units = np.flatnonzero((own[1:] != 0) | (spaced[1:] & ~spaced[:-1])) + 1
-    letters = np.frombuffer(points[is_letter].tobytes().decode("utf-32-le").encode(), np.uint8)
-    if not len(units):
-        return Runs(letters, units, units, 0)
-    offsets = bounds_of(np.add.reduceat(utf8_widths(points) * is_letter, units, dtype=np.int64))
-    weights = bounds_of(np.where(own[units], own[units], WORD))
-    ends = np.maximum(
-        np.searchsorted(weights, weights[:-1] + words * WORD),
-        np.searchsorted(offsets, offsets[:-1] + least_bytes),
-    )
-    firsts = np.searchsorted(units, bounds_of(np.array([len(text) + 1 for text in texts])))
-    text_of = np.repeat(np.arange(len(texts)), np.diff(firsts))
-    whole = ends <= firsts[1:][text_of]
-    return Runs(
-        letters, offsets[:-1][whole], offsets[ends[whole]], int(np.count_nonzero(np.bincount(text_of[whole])))
-    )
-
-
-FORMAT = 1
-_DTYPES = ("<u4", "<u2", "u1", "<u8", "<u8", "<u4", "<u8")
 
 
 def _words_at(data: np.ndarray) -> np.ndarray:
@@ -89,70 +53,189 @@ def _shift(bits: np.ndarray) -> np.uint64:
     return np.uint64(65 - len(bits).bit_length())
 
 
+def _bit_table(letters: int) -> np.ndarray:
+    """16 to 32 bits a letter, and half that where the table is large."""
+    size = 2 << (letters >> 3).bit_length()
+    return np.zeros(size if size <= 1 << 22 else size // 2, np.uint64)
+
+
+def _hash_runs(
+    letters: np.ndarray, starts: np.ndarray, lengths: np.ndarray, window: int, bits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's head and hash. Marks them, and all windows of `letters`, in `bits`."""
+    from shardmill.filters.ngram_kernels import index_runs
+
+    heads, hashes = np.empty((2, len(starts)), np.uint64)
+    index_runs(_words_at(_padded(letters)), starts, lengths, window, _shift(bits), (bits, heads, hashes))
+    return heads, hashes
+
+
+def _entries(heads: np.ndarray, lengths: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """24 bits of a run's head, 12 of its length and 28 of its hash."""
+    return heads >> 40 << 40 | lengths.astype(np.uint64) << 28 | hashes >> 36
+
+
+def _in_bytes(batch: Words, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+    starts = batch.offsets[runs.starts].astype(np.int64)
+    return starts, np.minimum(batch.offsets[runs.stops] - starts, _LONGEST)
+
+
+def _sorted(arrays: Iterable[np.ndarray], most: int) -> np.ndarray:
+    """Joins them without holding them twice."""
+    joined, size = np.empty(most, np.uint64), 0
+    for array in arrays:
+        joined[size : size + len(array)] = array
+        size += len(array)
+    joined[:size].sort()
+    return joined[:size]
+
+
+def _without_repeats(ordered: np.ndarray) -> np.ndarray:
+    """In place."""
+    firsts, size = np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)], 0
+    for start in range(0, len(ordered), 1 << 16):
+        kept = ordered[start : start + (1 << 16)][firsts[start : start + (1 << 16)]]
+        ordered[size : size + len(kept)] = kept
+        size += len(kept)
+    return ordered[:size]
+
+
+class Table(NamedTuple):
+    window: int  # in eights of bytes
+    stride: int  # between the positions that are looked up
+    bits: np.ndarray
+    entries: np.ndarray  # sorted
+
+
+def _short_table(runs: Sequence[bytes]) -> Table:
+    lengths = np.array(list(map(len, runs)), np.int64)
+    bits, letters = _bit_table(int(lengths.sum())), np.frombuffer(b"".join(runs), np.uint8)
+    heads, hashes = _hash_runs(letters, bounds_of(lengths)[:-1], lengths, 1, bits)
+    stride = int((lengths - 7).min(initial=STRIDE))
+    return Table(1, stride, bits, np.unique(_entries(heads, lengths, hashes)))
+
+
+class HeldOutTexts:
+    """Takes the texts in batches, so that memory is a few bytes for each character."""
+
+    def __init__(self, batches: Iterable[Sequence[str]], words: int) -> None:
+        self._batches, self._words = [Words.of(texts) for texts in batches], words
+        self._window = 3 if words >= 10 else 2 if words >= 6 else 1
+        self._least = 8 * self._window + STRIDE - 1
+        self._room = sum(len(batch.weights) for batch in self._batches)
+
+    def index(self, alphabet: Alphabet, first: int = 0, stop: float = np.inf) -> "NgramIndex":
+        """Of the texts with these numbers. All the texts decide which runs are common."""
+        common, short, texts = self._common, list[bytes](), list[int]()
+        bits = _bit_table(sum(len(batch.letters) for batch in self._batches))
+
+        def long_entries() -> Iterator[np.ndarray]:
+            before = 0
+            for batch in self._batches:
+                runs = batch.runs(self._words, self._least)
+                shared = np.isin(self._hashed(batch, runs), common) if len(common) else runs.starts < 0
+                runs = batch.matched(runs, shared, self._words)
+                numbers = before + batch.text_of(runs.starts)
+                chosen, before = (first <= numbers) & (numbers < stop), before + len(batch.firsts) - 1
+                texts.append(np.count_nonzero(np.diff(numbers[chosen], prepend=-1)))
+                starts, lengths = _in_bytes(batch, runs)
+                for at in np.flatnonzero(chosen & (lengths < self._least)).tolist():
+                    short.append(batch.letters[starts[at] : starts[at] + lengths[at]].tobytes())
+                yield self._hashed(batch, runs.where(chosen & (lengths >= self._least)), bits)
+
+        long = Table(self._window, STRIDE, bits, _without_repeats(_sorted(long_entries(), self._room)))
+        return NgramIndex(int(sum(texts)), alphabet, long, _short_table(short))
+
+    def format_1(self, alphabet: Alphabet) -> bytes:
+        """The index as it once was written, since earlier locks know the texts by its digest."""
+        (batch,) = self._batches
+        runs = batch.runs(self._words, self._least)
+        bits = np.zeros(2 << (len(batch.letters) >> 3).bit_length(), np.uint64)
+        starts, stops = (batch.offsets[edges].astype(np.int64) for edges in runs)
+        heads, hashes = _hash_runs(batch.letters, starts, stops - starts, self._window, bits)
+        order = np.unique(hashes, return_index=True)[1]
+        order = order[np.argsort(heads[order], kind="stable")]
+        header = [1, self._window, len(np.unique(batch.text_of(runs.starts)))]
+        arrays = (
+            header,
+            alphabet.sizes,
+            alphabet.data,
+            bits,
+            heads[order],
+            (stops - starts)[order],
+            hashes[order],
+        )
+        return _joined(arrays, _FIRST_DTYPES, 1)
+
+    @cached_property
+    def _common(self) -> np.ndarray:
+        texts: list[int] = []
+
+        def once_a_text() -> Iterator[np.ndarray]:
+            for batch in self._batches:
+                runs = batch.runs(self._words, self._least)
+                entries, numbers = self._hashed(batch, runs), batch.text_of(runs.starts)
+                texts.append(np.count_nonzero(np.diff(numbers, prepend=-1)))
+                yield entries[np.unique(entries ^ numbers.astype(np.uint64), return_index=True)[1]]
+
+        entries, total = _sorted(once_a_text(), self._room), sum(texts)
+        others = min(max(COMMON_TEXTS, int(COMMON_SHARE * total)), max(3, total // 2 + 1)) - 1
+        return np.unique(entries[others:][entries[others:] == entries[:-others]])
+
+    def _hashed(self, batch: Words, runs: Runs, bits: np.ndarray | None = None) -> np.ndarray:
+        starts, lengths = _in_bytes(batch, runs)
+        bits = _bit_table(0) if bits is None else bits
+        heads, hashes = _hash_runs(batch.letters, starts, lengths, self._window, bits)
+        return _entries(heads, lengths, hashes)
+
+
+def _joined(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> bytes:
+    parts: list[Any] = []
+    for array in map(np.asarray, arrays, dtypes):
+        parts += [len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % alignment)]
+    return b"".join(parts)
+
+
+def _split(data: bytes, dtypes: Sequence[str], alignment: int) -> list[np.ndarray]:
+    arrays, at = [], 0
+    for dtype in dtypes:
+        count = min(int.from_bytes(data[at : at + 8], "little"), len(data))
+        arrays.append(np.require(np.frombuffer(data, dtype, count, at + 8), requirements="A"))
+        at += 8 + arrays[-1].nbytes + -arrays[-1].nbytes % alignment
+    return arrays
+
+
 @dataclass(frozen=True)
 class NgramIndex:
-    window: int  # in eights of bytes
-    texts: int
+    texts: int  # how many can be matched
     alphabet: Alphabet
-    bits: np.ndarray
-    heads: np.ndarray  # sorted
-    lengths: np.ndarray
-    hashes: np.ndarray
-
-    @classmethod
-    def of(cls, texts: Sequence[str], words: int, alphabet: Alphabet) -> Self:
-        from shardmill.filters.ngram_kernels import STRIDE, index_runs
-
-        window = 3 if words >= 10 else 2 if words >= 6 else 1
-        runs = cut_runs(texts, words, 8 * window + STRIDE - 1)
-        bits, lengths = (
-            np.zeros(2 << (len(runs.letters) >> 3).bit_length(), np.uint64),
-            runs.stops - runs.starts,
-        )
-        letters = _words_at(_padded(runs.letters))
-        heads, hashes = np.empty(len(lengths), np.uint64), np.empty(len(lengths), np.uint64)
-        index_runs(letters, runs.starts, lengths, window, _shift(bits), (bits, heads, hashes))
-        order = np.argsort(hashes)
-        order = order[np.diff(hashes[order], prepend=~hashes[order[:1]]) != 0]
-        order = order[np.argsort(heads[order], kind="stable")]
-        return cls(
-            window, runs.texts, alphabet, bits, heads[order], lengths[order].astype("<u4"), hashes[order]
-        )
+    long: Table
+    short: Table
 
     def to_bytes(self) -> bytes:
-        file, header = io.BytesIO(), np.array([FORMAT, self.window, self.texts], "<u4")
-        for array in (
-            header,
-            self.alphabet.sizes,
-            self.alphabet.data,
-            self.bits,
-            self.heads,
-            self.lengths,
-            self.hashes,
-        ):
-            file.writelines([len(array).to_bytes(8, "little"), array.data])
-        return file.getvalue()
+        header = [FORMAT, self.long.window, self.texts, self.short.stride]
+        return _joined(
+            [header, self.alphabet.sizes, self.alphabet.data, *self.long[2:], *self.short[2:]], _DTYPES, 8
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        """Raises `ValueError` for anything that `to_bytes` did not write."""
-        arrays, at = [], 0
-        for dtype in _DTYPES:
-            count = min(int.from_bytes(data[at : at + 8], "little"), len(data))
-            arrays.append(np.frombuffer(data, dtype, count, at + 8).copy())
-            at += 8 + arrays[-1].nbytes
-        (version, window, texts), sizes, letters, bits, heads, lengths, hashes = (
-            arrays[0].tolist(),
-            *arrays[1:],
-        )
-        fits = (
-            sizes.sum() == len(letters)
-            and (len(bits) // 2).bit_count() == len(bits).bit_count() == 1
-            and len(heads) == len(lengths) == len(hashes)
-        )
-        if version != FORMAT or not 1 <= window <= 3 or not fits or not len(sizes) or not len(heads):
+        """Raises `ValueError` for anything that is not an index. The tables are views of `data`."""
+        if data[8:12] == (1).to_bytes(4, "little"):
+            header, sizes, letters, bits, heads, lengths, hashes = _split(data, _FIRST_DTYPES, 1)
+            (_, window, texts), version, short = header.tolist(), FORMAT, _short_table([])
+            entries = np.sort(_entries(heads, np.minimum(lengths, _LONGEST), hashes))
+        else:
+            header, sizes, letters, bits, entries, *rest = _split(data, _DTYPES, 8)
+            version, window, texts, stride = header.tolist()
+            short = Table(1, stride, *rest)
+        long = Table(window, STRIDE, bits, entries)
+        fits = len(sizes) and sizes.sum() == len(letters) and len(entries) + len(short.entries)
+        for table in long, short:
+            fits = fits and (len(table.bits) // 2).bit_count() == len(table.bits).bit_count() == 1
+        if version != FORMAT or not fits or not 1 <= window <= 3 or not 1 <= short.stride <= STRIDE:
             raise ValueError("not an n-gram index")
-        return cls(window, texts, Alphabet(sizes, letters), bits, heads, lengths, hashes)
+        return cls(texts, Alphabet(sizes, letters), long, short)
 
     def matches(self, ids: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The indexes of the token spans that hold a run."""
@@ -162,22 +245,18 @@ class NgramIndex:
         letters = np.empty(
             int((stops - starts).max(initial=0)) * int(self.alphabet.sizes.max()) + 16, np.uint8
         )
-        spans, runs = np.column_stack([starts, stops]), (self.heads, self.lengths, self.hashes)
-        found = np.zeros(len(spans), bool)
-        room, ngrams = (
-            (letters, _words_at(letters), np.empty(len(letters) // 8, np.uint64), found),
-            (self.bits, _shift(self.bits), runs),
-        )
-        search(
-            np.require(ids, np.uint32, ["C", "A", "W"]),
-            spans,
-            self._tokens,
-            room,
-            fold_table(),
-            self.window,
-            ngrams,
-        )
+        found, ids = np.zeros(len(starts), bool), np.require(ids, np.uint32, ["C", "A", "W"])
+        room = letters, _words_at(letters), np.empty(len(letters) // self.short.stride, np.uint64), found
+        search(ids, np.column_stack([starts, stops]), self._tokens, room, fold_table(), self._tables)
         return np.flatnonzero(found)
+
+    @cached_property
+    def _tables(self) -> tuple[tuple[Any, ...], ...]:
+        """Read-only, as those from a file are, so that the search is compiled once."""
+        tables = self.long, self.short
+        for table in tables:
+            table.bits.flags.writeable = table.entries.flags.writeable = False
+        return tuple((*table, _shift(table.bits)) for table in tables)
 
     @cached_property
     def _tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

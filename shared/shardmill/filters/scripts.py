@@ -15,6 +15,7 @@ UNSPACED = [
     (0xF900, 0xFAFF, 3),
     (0x20000, 0x323AF, 3),
 ]
+UNSPACED_LANGUAGES = frozenset({"dz", "ja", "km", "lo", "my", "th", "wuu", "yue", "zh"})
 
 
 @functools.cache

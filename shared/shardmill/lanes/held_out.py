@@ -3,16 +3,20 @@
 Matching reads tokens from the store and keeps its answers there, so a new held-out text tokenizes nothing.
 """
 
-from collections.abc import Iterator
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.base.digests import digest
+from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
-from shardmill.filters.ngrams import FORMAT, Alphabet, NgramIndex, cut_runs
+from shardmill.filters.ngrams import FORMAT, Alphabet, HeldOutTexts, NgramIndex
+from shardmill.filters.runs import FEWEST_WORDS, LONGEST_INSTRUCTION
 from shardmill.lanes.inputs import Inputs, files_digest
 from shardmill.lanes.records import ABSENT, value_at
 from shardmill.sources.files import InputFile
@@ -21,7 +25,10 @@ from shardmill.sources.pieces import READING_VERSION, cut_file, read_piece
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 50_000_000  # of one entry; making its index takes about 60 bytes of memory for each
+MAX_CHARACTERS = 200_000_000  # of one entry; making its index takes about 7 bytes of memory for each
+BATCH, OVERLAP = 200_000, 2_000  # characters. A longer text is taken in overlapping slices
+# Such a string is a stock phrase, as "The United States of America" is, unless it has a full run of words.
+_ANSWER_KEY = re.compile(r"answer|choice|option|ending|distractor|label|target|title|^[a-e]$", re.IGNORECASE)
 _indexes: dict[str, NgramIndex] = {}
 
 
@@ -67,30 +74,51 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
     key = digest("n-grams", FORMAT, READING_VERSION, files_digest(files), options)
     note = store.note(key)
     if note is None or not store.has("blobs", note[0]):
-        tokenizer = load_tokenizer(inputs.tokenizer)
-        texts = _normalized(list(_texts(name, inputs)), tokenizer)
-        ngrams = NgramIndex.of(texts, spec.words, Alphabet.of(tokenizer.token_bytes()))
-        if not ngrams.texts:
-            raise ShardmillError(
-                f"Held-out `{name}` has no text of {spec.words} words or more. Lower its `words`, or set `field`."
-            )
-        # Without `field`, a record's ids, labels and one-word answers are among its strings.
-        fewest = min(spec.words, 1 if spec.field else 4)
-        short = cut_runs(texts, fewest, 0).texts - ngrams.texts
-        store.put_note(key, note := [store.put_blob(ngrams.to_bytes()), ngrams.texts, short])
-        _remember(note[0], ngrams).warm()
-    if inputs.locked and inputs.lock.held_out.get(name) != note[0]:
+        store.put_note(key, note := _store_index(name, inputs))
+        _remember(note[0], NgramIndex.from_bytes(store.blob(note[0]))).warm()
+    blob, texts, unmatched = note
+    # A public lock leaves the digest empty.
+    pinned = inputs.lock.held_out.get(name)
+    if inputs.locked and pinned not in ("", blob) and pinned != _first_digest(name, inputs):
         raise ShardmillError(
             f"Held-out `{name}` differs from the lock's. Restore it, or build without --locked."
         )
-    if note[2]:
+    if unmatched and spec.field:  # without it, they are the records' ids and labels
         inputs.notices.add(
             name,
             "too_short",
-            f"Held-out `{name}`: {note[2]:,} of {note[1] + note[2]:,} texts cannot be matched, being shorter than a "
-            f"run of {spec.words} words. Lower its `words`, or give the short ones an entry of their own.",
+            f"Held-out `{name}`: {unmatched:,} of {texts + unmatched:,} texts are not searched for. With under "
+            f"{min(spec.words, FEWEST_WORDS)} words, or little but digits, they would match unrelated documents.",
         )
-    return HeldOutMatcher(name, note[0], note[1], spec.action == "drop")
+    return HeldOutMatcher(name, blob, texts, spec.action == "drop")
+
+
+def _store_index(name: str, inputs: Inputs) -> list[Any]:
+    """The index's key, how many texts it has, and how many it lacks."""
+    words, tokenizer = inputs.recipe.held_out[name].words, load_tokenizer(inputs.tokenizer)
+    count = len(texts := _texts(name, inputs))
+    prepared = HeldOutTexts(_batches(texts, tokenizer), words)
+    del texts
+    index = prepared.index(Alphabet.of(tokenizer.token_bytes()))
+    del prepared
+    if not index.texts:
+        raise ShardmillError(
+            f"Held-out `{name}` has no text of {min(words, FEWEST_WORDS)} words or more. Check its `field`, or "
+            "lower its `words`."
+        )
+    return [inputs.store.put_blob(index.to_bytes()), index.texts, count - index.texts]
+
+
+def _first_digest(name: str, inputs: Inputs) -> str:
+    """The digest that the entry has in a lock of format 1 or 2."""
+    tokenizer, texts = load_tokenizer(inputs.tokenizer), list[str]()
+    for file in inputs.held_out[name]:
+        records = list(_records(name, file, inputs))
+        texts += [text for record in records if not record.is_plain for _, text in _strings(record.value)]
+        texts += filter(None, ["\n".join(record.value for record in records if record.is_plain)])
+    batch = [text for batch in _batches(dict.fromkeys(texts), tokenizer) for text in batch]
+    prepared = HeldOutTexts([batch], inputs.recipe.held_out[name].words)
+    return bytes_digest(prepared.format_1(Alphabet.of(tokenizer.token_bytes())))
 
 
 def matching_text(name: str, inputs: Inputs, ids: np.ndarray) -> tuple[str, str]:
@@ -98,40 +126,88 @@ def matching_text(name: str, inputs: Inputs, ids: np.ndarray) -> tuple[str, str]
 
     The index does not know which text a run came from, so the texts are halved until one is left.
     """
-    found, tokenizer = _texts(name, inputs), load_tokenizer(inputs.tokenizer)
-    texts, alphabet = _normalized(list(found), tokenizer), Alphabet.of(tokenizer.token_bytes())
-    low, high = 0, len(texts)
+    texts, tokenizer = _texts(name, inputs), load_tokenizer(inputs.tokenizer)
+    prepared = HeldOutTexts(_batches(texts, tokenizer), inputs.recipe.held_out[name].words)
+    alphabet, low, high = Alphabet.of(tokenizer.token_bytes()), 0, len(texts)
     while high - low > 1:
         middle = (low + high) // 2
-        ngrams = NgramIndex.of(texts[low:middle], inputs.recipe.held_out[name].words, alphabet)
-        matches = ngrams.texts and len(ngrams.matches(ids, np.array([0]), np.array([len(ids)])))
-        low, high = (low, middle) if matches else (middle, high)
-    text, where = list(found.items())[low]
-    return where, text
+        matches = prepared.index(alphabet, low, middle).matches(ids, np.array([0]), np.array([len(ids)]))
+        low, high = (low, middle) if len(matches) else (middle, high)
+    found = (pair for file in inputs.held_out[name] for pair in _file_texts(name, file, inputs))
+    return next(where for where, own in found if texts[low] in own), texts[low]
 
 
-def _normalized(texts: list[str], tokenizer: Tokenizer) -> list[str]:
-    """Through the tokenizer and back, as the documents have been."""
-    return [tokenizer.decode(ids) for ids in tokenizer.encode(texts)]
+def _batches(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[str]]:
+    """The texts go through the tokenizer and back, as the documents have been."""
+    ends = itertools.accumulate(map(len, texts))
+    for _, group in itertools.groupby(texts, lambda _: next(ends) // BATCH):
+        yield [tokenizer.decode(ids) for ids in tokenizer.encode(list(group))]
 
 
-def _texts(name: str, inputs: Inputs) -> dict[str, str]:
-    """Each text, and where it first is."""
-    spec, characters, found = inputs.recipe.held_out[name], 0, dict[str, str]()
+def _texts(name: str, inputs: Inputs) -> list[str]:
+    """Each text once. An instruction that most records have beside their own text is left out."""
+    counts, records, characters = Counter[str](), 0, 0
     for file in inputs.held_out[name]:
-        for text, where in _file_texts(name, file, inputs):
-            characters += len(text)
+        for _, texts in _file_texts(name, file, inputs):
+            counts.update(dict.fromkeys(texts, 1))
+            records, characters = records + 1, characters + sum(map(len, texts))
             if characters > MAX_CHARACTERS:
                 raise ShardmillError(
                     f"Held-out `{name}` has over {MAX_CHARACTERS:,} characters. Split it into several entries"
-                    + ("." if spec.field else ", or set `field`.")
+                    + ("." if inputs.recipe.held_out[name].field else ", or set `field`.")
                 )
-            found.setdefault(text, where)
-    return found
+    most = max(2, records // 2)
+    if sum(count <= most and text.count(" ") >= FEWEST_WORDS - 1 for text, count in counts.items()) <= most:
+        return list(counts)
+    return [text for text, count in counts.items() if count <= most or text.count(" ") > LONGEST_INSTRUCTION]
 
 
-def _file_texts(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[str, str]]:
-    spec, lines, before = inputs.recipe.held_out[name], [], 0
+class _Record(NamedTuple):
+    where: str
+    number: int
+    value: Any
+    is_plain: bool  # a line or document of a text file
+
+
+def _file_texts(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[str, list[str]]]:
+    """Where each record is, and its texts."""
+    spec, lines = inputs.recipe.held_out[name], list[_Record]()
+    for record in _records(name, file, inputs):
+        if record.is_plain and not vars(spec.reading).get("separator"):
+            lines.append(record)
+            continue
+        strings = list(_strings(record.value))
+        named = spec.field or all(is_answer for is_answer, _ in strings)
+        texts = [text for is_answer, text in strings if named or not is_answer or _has_run(text, spec.words)]
+        yield record.where, [part for text in texts for part in _slices(text)]
+    if lines:
+        yield from _plain_texts(file.name, lines)
+
+
+def _has_run(text: str, words: int) -> bool:
+    return len(text.split()) >= words or len(text.encode(errors="replace")) >= 9 * words
+
+
+def _plain_texts(name: str, lines: list[_Record]) -> Iterator[tuple[str, list[str]]]:
+    """A file may hold an item a line, or wrapped text, whose runs go on over its line ends."""
+    numbers = {line.number for line in lines}
+    has_blanks = lines[-1].number - lines[0].number >= len(lines)
+    open_ended = sum(line.value.rstrip()[-1:].isalnum() and len(line.value) < 200 for line in lines)
+    wrapped = has_blanks or 3 * open_ended >= len(lines)
+    for line in lines:
+        alone = not has_blanks or not numbers & {line.number - 1, line.number + 1}
+        if alone and (not wrapped or len(line.value) < 200):
+            yield line.where, _slices(line.value)
+    if wrapped:
+        yield name, _slices("\n".join(line.value for line in lines))
+
+
+def _slices(text: str) -> list[str]:
+    return [text[at : at + BATCH + OVERLAP] for at in range(0, max(1, len(text) - OVERLAP), BATCH)]
+
+
+def _records(name: str, file: InputFile, inputs: Inputs) -> Iterator[_Record]:
+    spec, before = inputs.recipe.held_out[name], 0
     for span in cut_file(file, spec.reading, inputs.store):
         piece, unit = read_piece(file, span, inputs.store), format_named(span.format).unit
         before, unit = (before, "line") if unit == "byte" else (span.start, unit)
@@ -141,23 +217,25 @@ def _file_texts(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[st
                     raise ShardmillError(
                         f"Held-out `{name}`: {file.name} has a broken record ({record.reason})."
                     )
-            elif isinstance(record, str):
-                lines.append(record)
-            elif (value := value_at(record, spec.field, ABSENT) if spec.field else record) is ABSENT:
+                continue
+            is_plain = isinstance(record, str)
+            value = value_at(record, spec.field, ABSENT) if spec.field and not is_plain else record
+            if value is ABSENT:
                 raise ShardmillError(
                     f"Held-out `{name}`: {file.name} has a record with no `{spec.field}`. "
                     "Give such files an entry of their own, or remove `field`."
                 )
-            else:
-                yield from ((text, f"{file.name}, {unit} {before + row}") for text in _strings(value))
+            yield _Record(f"{file.name}, {unit} {before + row}", before + row, value, is_plain)
         before += piece.rows
-    if lines:  # a plain text's runs go on over its line ends
-        yield "\n".join(lines), file.name
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(value: Any, is_answer: bool = False) -> Iterator[tuple[bool, str]]:
+    """Each string, and whether it is under a key for answers."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+        yield is_answer, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _strings(item, is_answer or bool(_ANSWER_KEY.search(str(key))))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item, is_answer)

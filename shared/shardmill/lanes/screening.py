@@ -13,11 +13,12 @@ import numpy as np
 
 from shardmill.base.digests import digest
 from shardmill.base.documents import with_other_parts
+from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount, Store
 from shardmill.filters.chain import Chain, Rule
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes, is_in
-from shardmill.filters.near import NearIndex, Signatures
+from shardmill.filters.near import SKETCHES, NearIndex, Signatures
 from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
@@ -25,11 +26,11 @@ from shardmill.lanes.job import HASHES, Job
 from shardmill.lanes.parts import Detail, LanePiece
 from shardmill.lanes.piece import set_threshold
 from shardmill.recipe.filters import near_threshold
-from shardmill.recipe.model import Recipe
 from shardmill.sources.files import LocalFile
 
 REMOVED, NEAR_REMOVED = "removed", "near_copy_of_removed"
 NEAR, NEAR_VALIDATION = "near_duplicate", "validation_near_copy"
+JUDGED_ENOUGH = 100_000  # documents, to tell before a lane's end that its filters do not fit it
 
 
 class NearDuplicates:
@@ -84,10 +85,12 @@ def _removed_tokens(part: LanePiece) -> list[tuple[int, int]]:
     return part.table[indexes][["length", "hash"]].tolist() if len(indexes := _removed(part)) else []
 
 
-def _lowest_threshold(lane: str, recipe: Recipe) -> float | None:
-    """Of `dedup: near`, in the sets that hold the lane."""
+def removed_signatures(lane: str, inputs: Inputs) -> Signatures | None:
+    """Near-copies go with a removed record if a set that holds the lane has `dedup: near`."""
+    recipe, signatures = inputs.recipe, inputs.removals.hashes.signatures
     sets = (name for name, spec in recipe.sets.items() if lane in map(recipe.target, spec.weights))
-    return min(filter(None, (set_threshold(recipe, name) for name in sets)), default=None)
+    threshold = min(filter(None, (set_threshold(recipe, name) for name in sets)), default=None)
+    return Signatures(signatures, threshold) if signatures and threshold else None
 
 
 def _short(value: float) -> float | None:
@@ -103,10 +106,9 @@ class Screening:
         self._listed = np.array(
             sorted({*removals.contents, *(value for _, value in removals.tokens)}), np.uint64
         )
-        threshold = _lowest_threshold(lane, inputs.recipe) if removals.signatures else None
-        self._signatures = Signatures(removals.signatures, threshold) if threshold else None
+        self._signatures = removed_signatures(lane, inputs)
         self._rules: set[Rule] = set()
-        self._unspaced = self._unspaced_dropped = 0
+        self._judged = self._unspaced = 0
         self._unread: list[DroppedExample] = []  # of the records that never became documents
         self._unread_counts: Counter[str] = Counter()
 
@@ -121,7 +123,8 @@ class Screening:
             listed = np.any([is_in(column, self._listed) for column in columns], 0)
             part.drop(_whole_records(part, np.flatnonzero(listed)), REMOVED)
         if self._signatures:
-            part.drop(_whole_records(part, self._signatures.near_copies(part.key, part.store)), NEAR_REMOVED)
+            copies = self._signatures.near_copies(Derived(part.store, part.key, SKETCHES).read()[0])
+            part.drop(_whole_records(part, copies), NEAR_REMOVED)
         if self._filters.steps:
             self._filter(part)
         for matcher in self._matchers:
@@ -138,24 +141,8 @@ class Screening:
             self._near.apply(part)
 
     def report(self, dropped: Mapping[str, int]) -> None:
-        recipe = self._inputs.recipe
-        for source in recipe.sources_of(self._lane) if dropped.get(REMOVED) else ():
-            if recipe.sources[source].copy_to:
-                self._inputs.notices.add(
-                    source,
-                    "removed_but_copied",
-                    f"Source `{source}`: `copy_to` puts its whole file into the release, with any removed record "
-                    "that it holds. Delete those from the file too.",
-                )
-        if self._unspaced:
-            self._inputs.notices.add(
-                self._lane,
-                "english_rules",
-                f"Lane `{self._lane}`: its quality filters were made for English, and count words by spaces. They "
-                f"judged {self._unspaced:,} of its documents in a script that has none, such as Chinese or Khmer, and "
-                f"dropped {self._unspaced_dropped:,} of those. Give such text a lane without these filters, or put "
-                "`language` before them.",
-            )
+        if cause := self._filters.misjudged(self._judged, self._unspaced, dropped):
+            raise ShardmillError(f"Lane `{self._lane}`: {cause}")
 
     def filter_names(self) -> dict[str, str]:
         """Each reason that a filter gave, and that filter, in the order of the rules."""
@@ -185,11 +172,13 @@ class Screening:
     def _filter(self, part: LanePiece) -> None:
         verdicts = self._filters.verdicts(part.key, part.store)
         self._unspaced += verdicts.unspaced
-        self._unspaced_dropped += verdicts.unspaced_dropped
+        self._judged += len(part.table)
         self._rules.update(verdicts.rules)
         for number, rule in enumerate(verdicts.rules):
             failing = _whole_records(part, verdicts.dropped["document"][verdicts.dropped["rule"] == number])
             part.drop(failing, rule.reason, partial(self._verdict, part))
+        if self._judged >= JUDGED_ENOUGH:
+            self.report(part.account.dropped)
 
     def _verdict(self, part: LanePiece, index: int) -> Detail:
         dropped, rules, *_ = self._filters.verdicts(part.key, part.store)

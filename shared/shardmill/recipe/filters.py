@@ -65,9 +65,7 @@ class GopherQuality(Options):
     max_ellipsis_lines: Share = Field(0.3, description="Lines that end with an ellipsis.")
     min_alphabetic_words: Share = Field(0.8, description="Words with a letter. Punctuation counts as words.")
     min_stop_words: Amount = Field(2, description="How many of `stop_words` occur.")
-    stop_words: Strings = Field(
-        ("the", "be", "to", "of", "and", "that", "have", "with"), description="Common words of the language."
-    )
+    stop_words: Strings = Field((), description="Common words. Default: those of the text's own language.")
 
 
 class C4Lines(Options):

@@ -5,7 +5,9 @@ import functools
 import numpy as np
 
 from shardmill.base.compiling import kernel
-from shardmill.filters.texts import Texts, share
+from shardmill.filters.duplicates import is_in
+from shardmill.filters.stop_words import STOP_WORDS
+from shardmill.filters.texts import Items, Texts, share
 from shardmill.filters.words import CONTENT, LETTER
 from shardmill.recipe.filters import GopherQuality
 
@@ -15,11 +17,13 @@ _DOT, _ELLIPSIS, _HASH = map(ord, ".…#")
 
 
 def measure(texts: Texts, options: GopherQuality) -> dict[str, np.ndarray]:
-    words, lines, wanted = texts.words, texts.lines, _hashes_of(options.stop_words)
+    words, lines, wanted = texts.words, texts.lines, _hashes_of(options.stop_words or STOP_WORDS["en"])
     of_words, of_lines = np.zeros((2, len(texts), 4), np.int64)
     _count_words(words.values, words.firsts, (CONTENT, LETTER), wanted, np.full(len(wanted), -1), of_words)
     _count_marks(texts.points, lines.values, lines.firsts, of_lines)
     count, length, alphabetic, stop_words = of_words.T
+    if not options.stop_words:
+        stop_words = np.maximum(stop_words, _in_any_language(words, stop_words < len(wanted) // 2))
     hashes, ellipses, bullet_lines, ellipsis_lines = of_lines.T
     return {
         "words": count,
@@ -36,6 +40,25 @@ def measure(texts: Texts, options: GopherQuality) -> dict[str, np.ndarray]:
 @functools.cache
 def _hashes_of(words: tuple[str, ...]) -> np.ndarray:
     return np.unique(Texts(list(words)).words["hash"])
+
+
+@functools.cache
+def _languages() -> tuple[np.ndarray, np.ndarray]:
+    """The sorted hashes of all stop words, and for each, which languages have it."""
+    own = [_hashes_of(words) for words in STOP_WORDS.values()]
+    hashes = np.unique(np.concatenate(own))
+    return hashes, np.column_stack([np.isin(hashes, each) for each in own]).astype(np.uint8)
+
+
+def _in_any_language(words: Items, wanted: np.ndarray) -> np.ndarray:
+    """For each wanted text, the most stop words that it has of one language."""
+    (hashes, languages), chosen = _languages(), np.repeat(wanted, words.counts)
+    found, owners = words["hash"][chosen], np.repeat(np.flatnonzero(wanted), words.counts[wanted])
+    known = is_in(found, hashes)
+    pairs = np.unique(owners[known] * len(hashes) + np.searchsorted(hashes, found[known]))
+    counts = np.zeros((len(wanted), languages.shape[1]), np.uint8)
+    np.add.at(counts, pairs // len(hashes), languages[pairs % len(hashes)])
+    return counts.max(1)
 
 
 @kernel

@@ -14,7 +14,7 @@ _SLOT = np.dtype([("hash", "<u8"), ("count", "<u4"), ("seen", "<u4")])
 
 
 def measure(texts: Texts, options: GopherRepetition) -> dict[str, np.ndarray]:
-    measures, lines = {}, texts.lines.where(texts.lines["length"] > 0)
+    measures, lines = {}, texts.lines.where(texts.lines["stop"] > texts.lines["start"])
     for name, items in (("paragraph", _paragraphs(texts.lines)), ("line", lines)):
         repeated = items.repeats()
         measures[f"repeated_{name}s"] = share(items.sum(repeated), items.counts)
@@ -29,14 +29,14 @@ def measure(texts: Texts, options: GopherRepetition) -> dict[str, np.ndarray]:
 
 
 def _paragraphs(lines: Items) -> Items:
-    """Runs of lines between empty ones."""
-    filled = lines["length"] > 0
+    """Runs of lines between blank ones."""
+    filled = lines["stop"] > lines["start"]
     opens = filled & ~(np.roll(filled, 1) & (np.diff(lines.owners, prepend=-1) == 0))
     starts, paragraphs = np.flatnonzero(opens), lines.where(opens)
     if len(starts):
         places = (np.arange(len(filled)) - starts[np.cumsum(opens) - 1]).astype(np.uint64)
-        paragraphs["hash"][:] = np.add.reduceat(lines["hash"] * _MIX**places, starts)
-        paragraphs["length"][:] = np.add.reduceat(lines["length"] + filled, starts) - 1
+        paragraphs["hash"][:] = np.add.reduceat(lines["hash"] * filled * _MIX**places, starts)
+        paragraphs["length"][:] = np.add.reduceat((lines["length"] + 1) * filled, starts) - 1
     return paragraphs
 
 

@@ -12,6 +12,18 @@ from shardmill.recipe.filters import Language
 
 ON_DEMAND = True
 STRETCHES, CHARACTERS = 3, 300
+# The model splits a clean text's score with these neighbours, so theirs counts too, unless it is all theirs.
+NEIGHBOURS = {
+    "ar": ("ary", "arz"),
+    "bs": ("hr", "sr"),
+    "hr": ("bs", "sr"),
+    "id": ("ms",),
+    "ms": ("id",),
+    "no": ("nn",),
+    "sr": ("bs", "hr"),
+    "zh": ("wuu", "yue"),
+}
+LEAST_OWN_SCORE = 0.01
 
 
 @functools.cache
@@ -31,9 +43,12 @@ def check(options: Language) -> None:
 def measure(texts: Texts, options: Language) -> dict[str, np.ndarray]:
     scores, labels = [], []
     for text in texts.strings:
-        ranking = _identifier().rank(_excerpt(text))
-        scores.append(sum(score for code, score in ranking if code in options.keep))
-        labels.append(ranking[0][0])
+        # The model knows few words in capitals.
+        words = (word.lower() if word.isupper() else word for word in _excerpt(text).split(" "))
+        ranking = dict(_identifier().rank(" ".join(words)))
+        near = (NEIGHBOURS.get(code, ()) for code in options.keep if ranking[code] >= LEAST_OWN_SCORE)
+        scores.append(sum(ranking[code] for code in sorted(set(options.keep).union(*near))))
+        labels.append(next(iter(ranking)))
     return {"score": np.array(scores), "label": np.array(labels)}
 
 
