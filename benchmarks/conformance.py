@@ -17,7 +17,8 @@ import numpy as np
 from benchmarks.conformance_cases import BOS, EOS, KINDS, all_templates, base_tokenizer, cases
 from benchmarks.harness import empty_folder, peers_python, timed
 from shardmill.base.errors import ShardmillError
-from shardmill.checks.fidelity.comparing import Document, Expected, faults
+from shardmill.checks.fidelity.comparing import faults
+from shardmill.checks.fidelity.expected import Document, Expected
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for

@@ -52,6 +52,7 @@ class PieceAccount:
     first_rows: dict[str, list[int]] = field(
         default_factory=dict
     )  # a few of the rows dropped for each reason
+    extra_parts: int = 0  # documents beyond the first, of conversations that became several
 
 
 @dataclass(frozen=True)

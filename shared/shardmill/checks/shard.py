@@ -35,7 +35,7 @@ def check_shard(
     """`record` may come without its list of shards. Only a build has `sources`."""
     layout, report, fingerprint, slots = layout_of(record), ShardReport(), Fingerprint(), 0
     counts, findings = [Counts()] * len(shard.lanes), list[Finding]()
-    comparison = sources and ShardComparison(sources, tokenizer, shard)
+    comparison = sources and ShardComparison(sources, tokenizer, record.name, shard)
     try:
         for block in layout.read(folder, shard):
             _require_order(block, shard)

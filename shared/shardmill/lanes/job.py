@@ -15,7 +15,7 @@ from shardmill.sources.pieces import READING_VERSION
 from shardmill.tokenizing.files import TokenizerFiles
 
 # Raise this when the same record and options give other tokens, so that stored pieces are not reused.
-TOKENS_VERSION = 3
+TOKENS_VERSION = 4
 HASHES = "hashes-1"
 NO_FILTERS = Chain()
 
@@ -48,7 +48,12 @@ class Job:
             mode="json", exclude_defaults=True, exclude={"kind", "transform", "clean"}
         )
         functions = [function and function.key for function in (self.transform, self.clean)]
-        shape = [self.holds, self.kind, self.field, self.columns.model_dump(exclude_defaults=True)]
+        shape: list[object] = [
+            self.holds,
+            self.kind,
+            self.field,
+            self.columns.model_dump(exclude_defaults=True),
+        ]
         shape += [*self.filters.rewrites.values(), self.split, self.split_at]
         return digest(READING_VERSION, TOKENS_VERSION, self.tokenizer.digest, options, functions, shape)
 

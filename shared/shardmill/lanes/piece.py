@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from shardmill.base.documents import TABLE, Documents, bounds_of, hashes_of, sums_of
+from shardmill.base.documents import TABLE, Documents, bounds_of, hashes_of, last_parts, sums_of
 from shardmill.base.errors import DamagedStore, ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.chain import Chain
@@ -41,10 +41,11 @@ def tokenize_piece(
             key = job.piece_key(piece_digest := known or piece().digest)
             if head := store.head(key):
                 rows = head[1]["row"]
-                _screen(job, key, len(rows), cache(lambda: contents_of(job, piece(), rows.tolist())), store)
+                read = cache(lambda: contents_of(job, piece(), rows[last_parts(rows)].tolist()))
+                _screen(job, key, rows, read, store)
                 return piece_digest, False
-            contents = _tokenize(job, piece(), key := job.piece_key(piece().digest), store)
-            _screen(job, key, len(contents.entries), lambda: contents, store)
+            contents, table = _tokenize(job, piece(), key := job.piece_key(piece().digest), store)
+            _screen(job, key, table["row"], lambda: contents, store)
             return piece().digest, True
     except DamagedStore:
         forget_cut(file, reading, store)
@@ -70,11 +71,11 @@ def encoder_for(job: Job) -> Encoder:
     if job.key not in _encoders:
         if len(_encoders) >= 32:
             _encoders.clear()
-        _encoders[job.key] = make_encoder(job.tokenizer, job.options, job.kind)
+        _encoders[job.key] = make_encoder(job.tokenizer, job.options, job.kind, job.split_at)
     return _encoders[job.key]
 
 
-def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> PieceContents:
+def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> tuple[PieceContents, np.ndarray]:
     sample = RecordSample(piece)
     contents = PieceContents(job, piece, sample)
     entries, final = contents.entries, contents.final()
@@ -89,26 +90,40 @@ def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> PieceContents:
             {entry[0] for position, entry in enumerate(entries) if position not in encoded.rejected}
         )
     contents.account.flagged.update(encoded.flagged)
-    account = replace(contents.account.close(piece.rows, contents.records), first_rows=contents.first_rows)
+    table = _table(encoded, entries)
+    account = contents.account.close(piece.rows, contents.records)
+    account = replace(account, first_rows=contents.first_rows, extra_parts=len(table) - len(contents.entries))
     sample.save(key, store)
-    store.put_piece(key, account, Documents(encoded.ids, encoded.mask, _table(encoded, contents.entries)))
-    return contents
+    store.put_piece(key, account, Documents(encoded.ids, encoded.mask, table))
+    return contents, table
 
 
-def _screen(job: Job, key: str, count: int, contents: Callable[[], PieceContents], store: Store) -> None:
-    """Makes whichever of `job.derived` the store lacks."""
+def _screen(
+    job: Job, key: str, rows: np.ndarray, contents: Callable[[], PieceContents], store: Store
+) -> None:
+    """Makes whichever of `job.derived` the store lacks, in line with the table's `rows`.
+
+    A conversation is judged and sketched as a whole, at its last part.
+    """
     missing = {name for name in job.derived if not Derived(store, key, name).exists()}
+    lasts = last_parts(rows)
+    parts = np.diff(lasts, prepend=-1)
     if job.filters.steps and job.filters.name in missing:
-        job.filters.judge(key, count, lambda: contents().stages, store)
+        job.filters.judge(key, len(lasts), lambda: contents().stages, store, lasts)
     if missing & {SKETCHES, SHINGLES}:
-        store_sketches(key, contents().compared(encoder_for(job)), store)
+        texts = dict(zip(lasts.tolist(), contents().compared(encoder_for(job)), strict=True))
+        store_sketches(key, [texts.get(at, "") for at in range(len(rows))], store)
     if HASHES in missing:
-        Derived(store, key, HASHES).write(contents().hashes())
+        Derived(store, key, HASHES).write(contents().hashes().repeat(parts))
     for name in missing.intersection(job.groups):
-        Derived(store, key, name).write(contents().groups())
+        Derived(store, key, name).write(contents().groups().repeat(parts))
 
 
 def _table(encoded: Encoded, entries: list[Entry]) -> np.ndarray:
+    """`entries` are the encoder's inputs, the rejected ones too."""
+    if encoded.rejected or encoded.parts:
+        accepted = ((at, entry) for at, entry in enumerate(entries) if at not in encoded.rejected)
+        entries = [entry for at, entry in accepted for _ in range(encoded.parts.get(at, 1))]
     table, bounds = np.zeros(len(entries), TABLE), bounds_of(encoded.lengths)
     table["length"] = encoded.lengths
     table["trained"] = (
@@ -118,6 +133,9 @@ def _table(encoded: Encoded, entries: list[Entry]) -> np.ndarray:
     table["row"] = [entry[0] for entry in entries]
     table["reasoning"] = [entry[3] for entry in entries]
     origins = np.array([entry[2] for entry in entries], np.uint64)
+    if encoded.parts:  # templated text has no origin of its own, and its parts must share one
+        lasts = last_parts(table["row"])
+        origins = np.where(origins, origins, table["hash"][lasts].repeat(np.diff(lasts, prepend=-1)))
     table["origin"] = np.where(origins, origins, table["hash"])
     return table
 

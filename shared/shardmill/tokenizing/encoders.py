@@ -14,7 +14,10 @@ class Encoder(Protocol):
     def encode(self, inputs: Any, /) -> Encoded: ...
 
 
-def make_encoder(files: TokenizerFiles, options: Tokenizing, kind: Kind) -> Encoder:
+def make_encoder(
+    files: TokenizerFiles, options: Tokenizing, kind: Kind, split_at: int | None = None
+) -> Encoder:
+    """With `split_at`, a longer conversation becomes several documents. A pair has one reply, and stays whole."""
     if kind == "text":
         return TextEncoder(load_tokenizer(files), options)
     if options.template == "none":
@@ -23,4 +26,4 @@ def make_encoder(files: TokenizerFiles, options: Tokenizing, kind: Kind) -> Enco
     from shardmill.tokenizing.chat.encoder import ChatEncoder
     from shardmill.tokenizing.chat.templated import TemplatedEncoder
 
-    return (TemplatedEncoder if options.templated else ChatEncoder)(load_tokenizer(files), options)
+    return (TemplatedEncoder if options.templated else ChatEncoder)(load_tokenizer(files), options, split_at)

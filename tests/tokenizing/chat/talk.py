@@ -81,15 +81,27 @@ def result(text):
     return {"role": "tool", "content": text}
 
 
-def encode(records, tokenizer=None, **options):
+def encode(records, tokenizer=None, split_at=None, **options):
     """Whatever a test encodes must also pass the release's mask check."""
     options = Tokenizing(**options)
-    encoder = ChatEncoder(tokenizer or tiny(), options)
+    encoder = ChatEncoder(tokenizer or tiny(), options, split_at)
     encoded = encoder.encode(
         [for_training(ConversationReader(None, Columns()).read(r), options) for r in records]
     )
     assert mask_faults(encoded.ids, encoded.mask, bounds_of(encoded.lengths)[:-1], encoder.rules) == []
     return encoded
+
+
+def documents(encoded, tokenizer):
+    """Each one's text, with what is trained between « and »."""
+    cuts = bounds_of(encoded.lengths)[1:-1]
+    return [
+        "".join(
+            ("{}", "«{}»")[at % 2].format(tokenizer.decode(run))
+            for at, run in enumerate(np.split(ids, np.flatnonzero(np.diff(mask, prepend=0))))
+        )
+        for ids, mask in zip(np.split(encoded.ids, cuts), np.split(encoded.mask, cuts), strict=True)
+    ]
 
 
 def runs(encoded):
@@ -103,6 +115,4 @@ def shown(record, template=CHATML, tokenizer=None, **options):
     encoded = encode([record], tokenizer, **options)
     if encoded.rejected:
         return encoded.rejected[0].reason
-    return "".join(
-        ("{}", "«{}»")[at % 2].format(tokenizer.decode(run)) for at, run in enumerate(runs(encoded))
-    )
+    return "".join(documents(encoded, tokenizer))

@@ -59,10 +59,13 @@ def test_a_terminator_that_is_not_eos():
 def test_a_template_that_drops_earlier_reasoning():
     talk = [user("Q"), reply("A", reasoning_content="X"), user("R"), reply("B", reasoning_content="Y")]
     assert shown(talk, LAST_THINKS) == (
-        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«A<|im_end|>»\n"
+        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«<think>X</think>A<|im_end|>»\n"
+        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"
         "<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n«<think>Y</think>B<|im_end|>»\n"
     )
-    assert encode([talk, TWO], tiny("bytes", LAST_THINKS)).flagged == {"template_omits_reasoning": 1}
+    encoded = encode([talk, TWO], tiny("bytes", LAST_THINKS))
+    assert (encoded.parts, encoded.flagged) == ({0: 2}, {})
+    assert encode([talk, TWO]).flagged == {"template_omits_reasoning": 1}
 
 
 def test_with_no_end_of_turn_token_the_next_role_and_a_final_eos_are_trained():
@@ -260,10 +263,10 @@ def test_inline_writes_what_the_template_has_no_place_for():
     )
 
 
-def test_inline_keeps_reasoning_under_a_template_that_cuts_it_out():
+def test_reasoning_is_kept_under_a_template_that_cuts_it_out():
     template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
     talk = [user("Q"), reply("A", reasoning="X")]
-    assert "«A<|im_end|>»" in shown(talk, template)
+    assert "«<think>\nX\n</think>\n\nA<|im_end|>»" in shown(talk, template)
     assert "«<think>\nX\n</think>\n\nA<|im_end|>»" in shown(talk, template, unsupported="inline")
 
 

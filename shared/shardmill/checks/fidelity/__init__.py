@@ -7,18 +7,20 @@ imports the code that reads conversations or encodes them, so a fault there cann
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from shardmill.base.digests import digest, stamp
+from shardmill.base.documents import Documents
 from shardmill.base.lock import Lock
 from shardmill.base.shuffling import scramble
 from shardmill.base.store import Store
-from shardmill.checks.fidelity.comparing import Document, Doubt, Expected, faults
+from shardmill.checks.fidelity.comparing import faults
+from shardmill.checks.fidelity.expected import Document, Expected
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import jobs_of
@@ -31,6 +33,8 @@ CHECK = "source_fidelity"
 PIECES, ONE_IN = 6, 4
 # A lane's sample in a shard ends at this many tokens, or at this share of the shard's if that is more.
 TOKENS, SHARE = 30_000, 0.002
+# The parts of a conversation with more tokens than this are compared one by one, and not as a whole.
+LARGEST_WHOLE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -39,25 +43,37 @@ class Sources:
 
     store: Store
     lock: Path
-    jobs: dict[str, dict[str, Job]]  # by lane and source
+    jobs: dict[str, dict[str, dict[str, Job]]]  # by set, lane and source
     ignored: dict[str, tuple[str, ...]]  # by source
 
     @classmethod
     def of(cls, inputs: Inputs, lock: Path) -> Self:
         recipe = inputs.recipe
-        own = {lane: jobs_of(lane, inputs) for lane in recipe.used_lanes if inputs.present(lane)}
-        jobs = {lane: own[recipe.target(lane)] for lane in recipe.lanes if recipe.target(lane) in own}
+        jobs_for = functools.cache(lambda lane, split_at: jobs_of(lane, inputs, split_at))
+        jobs = {
+            name: {
+                lane: jobs_for(recipe.target(lane), getattr(spec, "split_at", None))
+                for lane in spec.weights
+                if inputs.present(recipe.target(lane))
+            }
+            for name, spec in recipe.sets.items()
+        }
         return cls(inputs.store, lock, jobs, {name: source.ignore for name, source in recipe.sources.items()})
 
     @property
     def digest(self) -> str:
-        return digest(
-            {lane: [job.key for job in jobs.values()] for lane, jobs in self.jobs.items()}, self.ignored
-        )
+        keys = {
+            name: {lane: [job.key for job in jobs.values()] for lane, jobs in lanes.items()}
+            for name, lanes in self.jobs.items()
+        }
+        return digest(keys, self.ignored)
 
 
 class ShardComparison:
-    def __init__(self, sources: Sources, tokenizer: TokenizerRecord, shard: ShardRecord) -> None:
+    def __init__(
+        self, sources: Sources, tokenizer: TokenizerRecord, set_name: str, shard: ShardRecord
+    ) -> None:
+        self._jobs = sources.jobs[set_name]
         self.compared: Counter[str] = Counter()
         self._sources, self._tokenizer, self._shard = sources, tokenizer, shard
         self._lock = _read_lock(sources.lock, stamp(sources.lock.stat()))
@@ -98,7 +114,7 @@ class ShardComparison:
 
     def _piece(self, lane: str, file_id: int, number: int) -> "_Piece":
         source, file = self._lock.files.get(file_id, ("", None))
-        job, store = self._sources.jobs[lane].get(source), self._sources.store
+        job, store = self._jobs[lane].get(source), self._sources.store
         pinned = next((piece for piece in file.pieces if piece.number == number), None) if file else None
         if not (job and pinned):  # damaged spans, which fail the shard's fingerprint
             return _Piece({}, {}, None)
@@ -107,34 +123,60 @@ class ShardComparison:
         if head is None:
             return _Piece({}, {}, None)
         account, table = head
-        table = table[np.isin(table["row"], list(records))]
         accounted = frozenset([*account.unread, *self._sources.ignored[source], *job.options.where])
         expected = Expected(job, self._tokenizer.special, accounted, frozenset(account.flagged))
-        return _Piece(
-            records, dict(zip(table["row"].tolist(), table["length"].tolist(), strict=True)), expected
-        )
+        lengths: dict[int, dict[int, int]] = {}
+        for index in np.flatnonzero(np.isin(table["row"], list(records))).tolist():
+            lengths.setdefault(int(table["row"][index]), {})[index] = int(table["length"][index])
+        return _Piece(records, lengths, expected, functools.cache(lambda: store.documents(key)))
 
     def _compare(self, lane: str, piece: "_Piece", block: Block, at: int) -> Iterator[Finding]:
-        span, part = block.spans[at], slice(block.starts[at], block.stops[at])
-        ids, kept, row = block.ids[part], piece.records[int(span["row"])], int(span["row"])
+        span, place = block.spans[at], slice(block.starts[at], block.stops[at])
+        ids, kept, row = block.ids[place], piece.records[int(span["row"])], int(span["row"])
         if piece.expected is None or not 0 <= ids.min() <= ids.max() < self._tokenizer.vocab_size:
             return  # `token_counts` reports it
-        mask = None if block.mask is None else block.mask[part]
-        document = Document(ids, mask, whole=len(ids) == piece.lengths.get(row))
+        mask = None if block.mask is None else block.mask[place]
+        lengths = piece.lengths.get(row, {})
+        document, found = Document(ids, mask, whole=[len(ids)] == list(lengths.values())), []
+        if len(lengths) > 1:
+            # The other parts may be in other shards, so the store's stand for them, as this one must for its own.
+            parts = piece.parts(row)
+            if not any(_is_cut_from(document, part) for part in parts):
+                found.append("holds a document that is no part of its conversation")
+            if row not in piece.seen and sum(lengths.values()) <= LARGEST_WHOLE:
+                document = replace(document, parts=parts)
+            piece.seen.add(row)
         rewritten = json.loads(kept["text"]) if "text" in kept else None
-        for fault in faults(document, json.loads(kept["record"]), rewritten, piece.expected):
+        for fault in [*found, *faults(document, json.loads(kept["record"]), rewritten, piece.expected)]:
             where = self._lock.locate(int(span["file"]), int(span["piece"]), row)
             # A shard shows one finding for each text before " at token".
             message = f"{fault} at token {self._slots + int(span['start']):,} (`{lane}`, from {where})"
-            yield Finding(CHECK, self._shard.files["ids"], message, isinstance(fault, Doubt))
+            yield Finding(CHECK, self._shard.files["ids"], message)
 
 
 @dataclass
 class _Piece:
     records: dict[int, dict[str, Any]]  # by row
-    lengths: dict[int, int]  # of their documents, before any cut
+    lengths: dict[int, dict[int, int]]  # of their documents before any cut, by row and index in the piece
     expected: Expected | None
+    stored: Callable[[], Documents] | None = None
     spent: int = 0
+    seen: set[int] = field(default_factory=set)  # the rows whose parts were compared as a whole
+
+    def parts(self, row: int) -> tuple[Document, ...]:
+        assert self.stored
+        stored = self.stored()
+        places = (slice(*stored.bounds[index : index + 2]) for index in self.lengths[row])
+        return tuple(
+            Document(stored.ids[at], None if stored.mask is None else stored.mask[at], False) for at in places
+        )
+
+
+def _is_cut_from(document: Document, part: Document) -> bool:
+    count = len(document.ids)
+    return np.array_equal(document.ids, part.ids[:count]) and (
+        document.mask is None or part.mask is None or np.array_equal(document.mask, part.mask[:count])
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -99,6 +99,19 @@ def rendering(files: TokenizerFiles, messages: list[dict[str, str]]) -> str | No
 
 
 @functools.lru_cache(maxsize=4)
+def variables_read(template: str) -> frozenset[str]:
+    """The names that the template may take from a record's columns, apart from the conversation itself."""
+    from jinja2 import Environment, TemplateError, meta
+
+    try:
+        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
+        tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+        return frozenset(meta.find_undeclared_variables(tree) - {"messages", "tools"})
+    except TemplateError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=4)
 def _compiled(template: str) -> Callable[..., str]:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 

@@ -16,6 +16,8 @@ from shardmill.recipe.lane import Tokenizing
 Message = dict[str, Any]
 
 THINK, END_THINK = "<think>", "</think>"
+# On a reply that the template gets with its reasoning in its text: the opening tag, as it was written.
+IN_TAGS = "reasoning_opens_with"
 _OPENING_THOUGHTS = re.compile(rf"(?:\s*{THINK}.*?(?:{END_THINK}|\Z))+", re.DOTALL)
 # A reply that opens with reasoning may reason again. A block in backticks or in a sentence is an example.
 _CODE_OR_THOUGHT = re.compile(
@@ -122,7 +124,7 @@ def inlined(conversation: Conversation, lacks: set[str]) -> Conversation:
         messages = _without_tool_turns(messages)
     if "reasoning" in lacks:
         for message in messages:
-            if thought := message.pop("reasoning_content", None):
+            if IN_TAGS not in message and (thought := message.pop("reasoning_content", None)):
                 message["content"] = f"{THINK}\n{thought}\n{END_THINK}\n\n{message['content']}"
     if tools and "tools" in lacks:
         listed = _tagged(

@@ -1,25 +1,39 @@
 """Encodes conversations under the chat template, with a mask on the replies."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.recipe.lane import Tokenizing
-from shardmill.tokenizing.chat.conversation import Conversation, inlined
+from shardmill.tokenizing.chat.conversation import END_THINK, IN_TAGS, THINK, Conversation, Message, inlined
 from shardmill.tokenizing.chat.escaping import Escaping
 from shardmill.tokenizing.chat.grammar import Grammar, ReplyMap, map_replies
 from shardmill.tokenizing.chat.masking import Masker, Rendered, mask_rules
+from shardmill.tokenizing.chat.parts import Outline, parts_of
 from shardmill.tokenizing.chat.probing import TemplateTraits, Turn
+from shardmill.tokenizing.chat.reasoning import as_template_takes, with_reasoning
 from shardmill.tokenizing.chat.template import Template, TemplateFailure
 from shardmill.tokenizing.controls import NONCE, Strings, unescape
 from shardmill.tokenizing.hugging_face import HuggingFaceTokenizer
 from shardmill.tokenizing.text import disallowed_controls, is_unicode, with_markup
 from shardmill.tokenizing.tokenizer import SPELLS_CONTROL_TOKENS, Encoded, Tokenizer
 
+# Where no length bounds the parts, each holds all earlier turns, and their sum grows with the square.
+MOST_PARTS = 500
+_FREE_TEXT = "Some text."
+# The flag for each thing that a template may have no place for.
+_OMISSIONS = {
+    "reasoning": "template_omits_reasoning",
+    "tool_calls": "template_omits_text_beside_call",
+    "tools": "template_omits_tool_definitions",
+}
+
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, options: Tokenizing) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: Tokenizing, split_at: int | None = None) -> None:
         self.tokenizer, self.options = with_markup(tokenizer, "A chat lane"), options
+        self._split_at = split_at
         files = tokenizer.files
         self.default = self._for_tools = Renderer(self.tokenizer, options, Template(files, files.template))
         self.rules = self.default.rules
@@ -30,18 +44,27 @@ class ChatEncoder:
         self._renderers: dict[Any, Renderer | Rejected] = {}
 
     def encode(self, inputs: Sequence[Any]) -> Encoded:
-        rendered, rejected = {}, {}
+        whole, parts, rejected = {}, {}, {}
         for position, given in enumerate(inputs):
             try:
-                rendered[position] = self.render(given)
+                whole[position] = self.render(given)
             except Rejected as rejection:
                 rejected[position] = rejection.with_traceback(None)
-        return self._masker.encode(rendered, rejected)
+        if self._split_at:
+            self._masker.lengths([rendered for rendered in whole.values() if rendered])
+        for position, rendered in whole.items():
+            try:
+                is_one = rendered and (not self._split_at or self._fits(rendered))
+                parts[position] = [rendered] if rendered and is_one else self._parts(inputs[position])
+            except Rejected as rejection:
+                rejected[position] = rejection.with_traceback(None)
+        return self._masker.encode(parts, rejected)
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation, replies: int | None = None) -> Rendered | None:
+        """Trains the last so many `replies`, or all. None where the template leaves out some of an earlier one."""
         renderer = self._for_tools if conversation.tools else self.default
         if not conversation.variables:
-            return renderer.render(conversation)
+            return renderer.render(conversation, replies)
         # A variable such as `enable_thinking` changes the generation prompt, and so what is trained.
         template = renderer.traits.template
         switches = {
@@ -49,11 +72,39 @@ class ChatEncoder:
         }
         rendered = _cached(
             self._renderers, (renderer, repr(switches)), lambda: self._renderer(template, switches)
-        ).render(conversation)
-        rendered.unproved = True
-        if len(switches) < len(conversation.variables):
-            rendered.flags += ("template_omits_variables",)
+        ).render(conversation, replies)
+        if rendered:
+            rendered.unproved = True
+            if len(switches) < len(conversation.variables):
+                rendered.flags += ("template_omits_variables",)
         return rendered
+
+    def outline(self, conversation: Conversation) -> Outline:
+        messages = conversation.messages
+        roles = [message["role"] for message in messages]
+        trained = [
+            at for at, role in enumerate(roles) if role == "assistant" and "weight" not in messages[at]
+        ]
+
+        def render(turns: list[int], first: int) -> Rendered | None:
+            part = Conversation([messages[at] for at in turns], conversation.tools, conversation.variables)
+            return self.render(part, roles[first : turns[-1] + 1].count("assistant"))
+
+        return Outline(roles, trained[-1:] if self.options.train_on == "last" else trained, render)
+
+    def _fits(self, rendered: Rendered) -> bool:
+        return self._masker.lengths([rendered])[0] <= (self._split_at or 0)
+
+    def _parts(self, given: Any) -> list[Rendered]:
+        if self._split_at:
+            return list(parts_of(self.outline(given), self._fits))
+        if len(parts := list(islice(parts_of(self.outline(given), None), MOST_PARTS + 1))) > MOST_PARTS:
+            raise ShardmillError(
+                f"The conversation that begins {given.as_text()[:60]!r} has over {MOST_PARTS} replies whose reasoning "
+                "the template leaves out of later turns, so each needs a document with all the turns before it. Set "
+                "`long: split` on the set to bound those, or `reasoning: strip` or `train_on: last` on the lane."
+            )
+        return parts
 
     def _renderer(self, template: Template, variables: dict[str, Any]) -> "Renderer":
         try:
@@ -67,13 +118,20 @@ def _switch(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _switch(item) for key, item in value.items()}
     if isinstance(value, list):
+        if value and isinstance(first := value[0], dict):  # records, such as `documents`
+            return [
+                {
+                    key: _FREE_TEXT if isinstance(item, str | int) else _switch(item)
+                    for key, item in first.items()
+                }
+            ]
         return list(map(_switch, value))
     is_word = (
         not isinstance(value, str)
         or not value
         or (len(value) <= 20 and value.replace("-", "_").isidentifier())
     )
-    return value if is_word else "Some text."
+    return value if is_word else _FREE_TEXT
 
 
 def _cached(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
@@ -100,24 +158,52 @@ class Renderer:
         self.rules = rules = mask_rules(tokenizer, traits, self.grammar)
         reserved = [tokenizer.controls[end] for end in self.grammar.ends]
         reserved += [header[0] for header in rules.headers + rules.before_replies]
-        plain = self.grammar.forgeable
+        # A template that splits replies at the tags must not find them in users' text, tokens or not.
+        tags = {THINK, END_THINK} - tokenizer.controls.keys() if traits.knows_tags else set()
+        plain = self.grammar.forgeable | tags
         self._inlines, self._last_only = options.unsupported == "inline", options.train_on == "last"
         self._escaping = Escaping(
             Strings([*tokenizer.controls, *plain]),
             Strings([*disallowed_controls(tokenizer, options.allow_tokens, reserved).strings, *plain]),
-            # A template with no place for reasoning reads the tags only to drop what `inline` wrote.
-            traits.reads_think_tags and not (self._inlines and "reasoning" in traits.lacks),
-            traits.reads_closing_tag,
         )
         self._find_tokens = tokenizer.template_tokens.pattern.findall
         self._plans: dict[tuple[Any, ...], ReplyMap | Rejected] = {}
 
-    def render(self, conversation: Conversation) -> Rendered:
-        if self._inlines:
-            written = inlined(conversation, self.traits.lacks)
-            conversation = Conversation(written.messages, written.tools, conversation.variables)
-        given, (conversation, meant) = conversation, self._escaping.apply(conversation)
-        plan, messages = self._plan(meant), conversation.messages
+    def render(self, conversation: Conversation, replies: int | None) -> Rendered | None:
+        conversation, replies = (
+            as_template_takes(conversation, self.traits),
+            1 if self._last_only else replies,
+        )
+        if not self._inlines:
+            return self._render(conversation, replies)
+        try:
+            rendered = self._render(inlined(conversation, self.traits.lacks), replies)
+            if not (
+                lacks := {lack for lack, flag in _OMISSIONS.items() if rendered and flag in rendered.flags}
+            ):
+                return rendered
+        except Rejected as rejection:
+            if rejection.broken:
+                raise
+            lacks = {"tool_calls"}
+        # The template has a place for such things, but not as they stand in this conversation.
+        return self._render(inlined(conversation, self.traits.lacks | lacks), replies)
+
+    def _render(self, given: Conversation, replies: int | None) -> Rendered | None:
+        conversation = self._escaping.apply(given)
+        plan, messages = self._plan(conversation), conversation.messages
+        first, last = _first_trained(messages, replies), len(messages) - 1
+        omitted = {"tools"} if plan.omits_tools else set()
+        adds_reasoning = False
+        for at, part, shown_when_last in plan.omitted:
+            if at >= first and "weight" not in messages[at]:
+                if shown_when_last and at < last:
+                    return None
+                if (at, part) == (last, "reasoning") and self.traits.reasons_in_tags:
+                    adds_reasoning = True
+                else:
+                    omitted.add("reasoning" if part == "reasoning" else "tool_calls")
+        flags = tuple(_OMISSIONS[lack] for lack in omitted) if omitted else ()
         try:
             text = self.traits.render(conversation) + self.grammar.closing(messages[-1])
         except TemplateFailure as failure:
@@ -125,35 +211,41 @@ class Renderer:
         if (conversation.tools or conversation.variables) and not is_unicode(text):
             raise Rejected("invalid_unicode", "a lone surrogate")
         spans = self.grammar.spans(text)
+        if adds_reasoning and len(spans) == len(plan.owners):
+            header_end = spans[plan.owners.index(last)][0]
+            text = with_reasoning(text, header_end, messages[last]["reasoning_content"].strip())
+            spans = self.grammar.spans(text)
         if len(spans) != len(plan.owners):
             raise Rejected("replies_not_found", "the template's markup depends on this conversation's text")
-        if self._last_only or -1 in plan.owners or max(map(len, messages)) > 2:
-            first = len(messages) - 1 if self._last_only else 0
+        if first or -1 in plan.owners or max(map(len, messages)) > 2:
             owned = zip(spans, plan.owners, strict=True)
             spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
         if not spans:
             raise Rejected("no_reply", broken=False)
-        flags, escaped = plan.flags, conversation is not given and NONCE in text.lower()
+        escaped = conversation is not given and NONCE in text.lower()
         if escaped and len(self._find_tokens(unescape(text))) > len(self._find_tokens(text)):
             flags += (SPELLS_CONTROL_TOKENS,)
         return Rendered(text, spans, flags, escaped)
 
     def _plan(self, conversation: Conversation) -> ReplyMap:
-        shape = [
-            m["role"]
-            if len(m) == 2 and m["content"]
-            else (
-                m["role"],
-                bool(m["content"]),
-                bool(m.get("reasoning_content")),
-                len(m.get("tool_calls", ())),
-            )
-            for m in conversation.messages
-        ]
+        shape = [m["role"] if len(m) == 2 and m["content"] else _turn(m) for m in conversation.messages]
         tools = bool(conversation.tools)
 
         def prove() -> ReplyMap:
-            turns = tuple(Turn(turn) if isinstance(turn, str) else Turn(*turn) for turn in shape)
+            turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in shape)
             return map_replies(turns, tools, self.traits, self.grammar)
 
         return _cached(self._plans, (tools, *shape), prove)
+
+
+def _turn(message: Message) -> Turn:
+    content, calls = message["content"], len(message.get("tool_calls", ()))
+    has_content = bool(content.strip() if calls else content)
+    has_reasoning = bool(message.get("reasoning_content", "").strip())
+    return Turn(message["role"], has_content, has_reasoning, calls, IN_TAGS in message)
+
+
+def _first_trained(messages: list[Message], replies: int | None) -> int:
+    if replies is None:
+        return 0
+    return [at for at, message in enumerate(messages) if message["role"] == "assistant"][-replies]

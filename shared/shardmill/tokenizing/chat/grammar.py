@@ -6,7 +6,8 @@ turn and tool call must be rendered, every part of a reply must be trained, and 
 """
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from shardmill.base.errors import Rejected, ShardmillError
@@ -243,7 +244,10 @@ _INLINE = "set `unsupported: inline` on the lane to write {} as text, or use a t
 @dataclass(frozen=True)
 class ReplyMap:
     owners: tuple[int, ...]  # for each span, the message that it belongs to, or -1 for a turn that none wrote
-    flags: tuple[str, ...]  # what the template leaves out, by its own design
+    # What the template leaves out of replies, by its own design: the message, "reasoning" or "content", and
+    # whether it would write that if the conversation ended there.
+    omitted: tuple[tuple[int, str, bool], ...]
+    omits_tools: bool
 
 
 def map_replies(turns: tuple[Turn, ...], tools: bool, traits: TemplateTraits, grammar: Grammar) -> ReplyMap:
@@ -258,15 +262,16 @@ def map_replies(turns: tuple[Turn, ...], tools: bool, traits: TemplateTraits, gr
     except TemplateFailure as failure:
         raise Rejected("template_error", str(failure)) from None
     words = [(found.start(), int(found[1]), found[2]) for found in _WORD.finditer(text)]
-    flags = _omissions(turns, {(at, part) for _, at, part in words})
-    if tools and TOOL not in text:
-        flags.add("template_omits_tool_definitions")
+    omitted = tuple(
+        (at, part, traits.shows_when_last(turns[at], part, turns[at - 1].role == "tool", tools))
+        for at, part in _omissions(turns, {(at, part) for _, at, part in words})
+    )
     order = [at for _, at, _ in words if turns[at].role != "system"]
     if order != sorted(order):
         raise Rejected("template_reorders_turns", "it moves part of a turn past a later one", broken=False)
-    owners, inside = [], 0
+    owners, inside, places = [], 0, [place for place, _, _ in words]
     for _, start, stop in grammar.spans(text):
-        held = [at for place, at, _ in words if start <= place < stop]
+        held = [at for _, at, _ in words[bisect_left(places, start) : bisect_left(places, stop)]]
         if not held and any(turn.calls for turn in turns):  # some templates add an empty reply after a call
             owners.append(-1)
             continue
@@ -276,21 +281,19 @@ def map_replies(turns: tuple[Turn, ...], tools: bool, traits: TemplateTraits, gr
         inside += len(held)
     if inside != sum(turns[at].role == "assistant" for _, at, _ in words):
         raise _unclear(turns)
-    return ReplyMap(tuple(owners), tuple(sorted(flags)))
+    return ReplyMap(tuple(owners), omitted, tools and TOOL not in text)
 
 
-def _omissions(turns: tuple[Turn, ...], rendered: set[tuple[int, str]]) -> set[str]:
-    flags = set()
+def _omissions(turns: tuple[Turn, ...], rendered: set[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     for at, turn in enumerate(turns):
         if any((at, f"call{number}") not in rendered for number in range(turn.calls)):
             raise Rejected("template_drops_tool_call", f"of the {turn.calls} in turn {at + 1}", broken=False)
         if turn.reasoning and (at, "reasoning") not in rendered:
-            flags.add("template_omits_reasoning")
+            yield at, "reasoning"
         if turn.content and (at, "content") not in rendered:
             if not turn.calls:
                 raise Rejected("template_drops_turn", f"turn {at + 1}, the {turn.role}'s", broken=False)
-            flags.add("template_omits_text_beside_call")
-    return flags
+            yield at, "content"
 
 
 def _unclear(turns: tuple[Turn, ...]) -> Rejected:

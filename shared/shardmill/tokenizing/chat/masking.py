@@ -29,6 +29,7 @@ class Rendered:
     escaped: bool = False
     # Its markers are not those that the lane's rules were learned from, so it is held against them at once.
     unproved: bool = False
+    ids: np.ndarray | None = None  # once it has been measured
 
 
 class Masker:
@@ -36,11 +37,23 @@ class Masker:
         self._tokenizer, self._rules, self._has_plain_ends = tokenizer, rules, not rules.ends
         self._known: dict[tuple[str, bool], list[int]] = {}
 
-    def encode(self, rendered: dict[int, Rendered], rejected: dict[int, Rejected]) -> Encoded:
-        """Both are by position among the inputs."""
-        items, find = list(rendered.values()), self._tokenizer.marks.pattern.finditer
+    def lengths(self, items: list[Rendered]) -> list[int]:
+        """Each keeps its ids, so that none is tokenized twice."""
+        if new := [item for item in items if item.ids is None]:
+            count = self._tokenizer.marks.pattern.findall
+            ids, bounds, _, literal = self._tokenize(new, [len(count(item.text)) for item in new])
+            for at, (item, own) in enumerate(zip(new, np.split(ids, bounds[1:-1]), strict=True)):
+                item.ids, item.escaped = own, at in literal
+        return [len(item.ids) for item in items if item.ids is not None]
+
+    def encode(self, rendered: dict[int, list[Rendered]], rejected: dict[int, Rejected]) -> Encoded:
+        """Both are by position among the inputs. An input is kept with all its parts, or with none."""
+        items, find = (
+            [part for parts in rendered.values() for part in parts],
+            self._tokenizer.marks.pattern.finditer,
+        )
         marks = [list(map(re.Match.start, find(item.text))) for item in items]
-        ids, bounds, controls, literal = self._tokenize(items, marks)
+        ids, bounds, controls, literal = self._tokenize(items, list(map(len, marks)))
         firsts, places, tokens = np.searchsorted(controls, bounds).tolist(), controls.tolist(), ids.data
         edges: list[int] = []
         late: dict[int, Rejected] = {}
@@ -53,12 +66,16 @@ class Masker:
         mask, lengths = mask_of(edges, len(ids)), np.diff(bounds)
         unproved = [at for at, item in enumerate(items) if item.unproved and at not in late]
         late |= self._faulty(ids, mask, bounds, np.array(unproved, int))
-        flagged = Counter(flag for at, item in enumerate(items) for flag in item.flags if at not in late)
+        positions = [position for position, parts in rendered.items() for _ in parts]
         if late:
-            kept, positions = np.delete(np.arange(len(items)), list(late)), list(rendered)
+            rejected = rejected | {positions[at]: why for at, why in late.items()}
+            kept = np.flatnonzero([position not in rejected for position in positions])
             ids, mask = (gather(values, bounds[kept], bounds[kept + 1]) for values in (ids, mask))
-            lengths, rejected = lengths[kept], rejected | {positions[at]: why for at, why in late.items()}
-        return Encoded(ids, mask, lengths, rejected, dict(flagged))
+            lengths = lengths[kept]
+        flags = {(at, flag) for at, item in zip(positions, items, strict=True) for flag in item.flags}
+        flagged = Counter(sorted(flag for at, flag in flags if at not in rejected))
+        parts = {at: len(own) for at, own in rendered.items() if len(own) > 1 and at not in rejected}
+        return Encoded(ids, mask, lengths, rejected, dict(flagged), parts=parts)
 
     def _faulty(
         self, ids: np.ndarray, mask: np.ndarray, bounds: np.ndarray, chosen: np.ndarray
@@ -76,20 +93,25 @@ class Masker:
         return first | second
 
     def _tokenize(
-        self, items: list[Rendered], marks: list[list[int]]
+        self, items: list[Rendered], marks: list[int]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, set[int]]:
         """The ids, each text's bounds, the control tokens' positions, and which texts took the literal way."""
         tokenizer, texts = self._tokenizer, [item.text for item in items]
         literal = {at for at, item in enumerate(items) if item.escaped}
-        encoded = tokenizer.fast.encode(["" if at in literal else text for at, text in enumerate(texts)])
+        known = {at: item.ids for at, item in enumerate(items) if item.ids is not None}
+        encoded = tokenizer.fast.encode(
+            ["" if at in literal or at in known else text for at, text in enumerate(texts)]
+        )
+        for at, own in known.items():
+            encoded[at] = own
         ids, lengths = joined(encoded, tokenizer.dtype)
         bounds, controls = bounds_of(lengths), tokenizer.find_controls(ids)
         # Text that spells a control token only once it is normalized shows as one too many.
         counts = np.diff(np.searchsorted(controls, bounds))
-        literal.update(np.flatnonzero(counts != list(map(len, marks))).tolist())
-        if literal:
-            again = tokenizer.encode_markup([texts[at] for at in literal])
-            for at, own in zip(literal, again, strict=True):
+        literal.update(np.flatnonzero(counts != marks).tolist())
+        if unknown := sorted(literal - known.keys()):
+            again = tokenizer.encode_markup([texts[at] for at in unknown])
+            for at, own in zip(unknown, again, strict=True):
                 encoded[at] = own
             ids, lengths = joined(encoded, tokenizer.dtype)
             bounds, controls = bounds_of(lengths), tokenizer.find_controls(ids)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
 from shardmill.tokenizing.chat.budget import OverBudget
-from shardmill.tokenizing.chat.conversation import END_THINK, THINK, Conversation, Message
+from shardmill.tokenizing.chat.conversation import END_THINK, IN_TAGS, THINK, Conversation, Message
 from shardmill.tokenizing.chat.template import Template, TemplateFailure
 
 
@@ -20,6 +20,7 @@ class Turn(NamedTuple):
     content: bool = True
     reasoning: bool = False
     calls: int = 0
+    in_tags: bool = False  # its reasoning is given in its text
 
 
 SYSTEM, USER, REPLY, RESULT = Turn("system"), Turn("user"), Turn("assistant"), Turn("tool")
@@ -37,6 +38,8 @@ def skeleton(turns: tuple[Turn, ...], tools: bool = False) -> Conversation:
         message: Message = {"role": turn.role, "content": word(at) if turn.content else ""}
         if turn.reasoning:
             message["reasoning_content"] = word(at, "reasoning")
+        if turn.in_tags:
+            message[IN_TAGS] = THINK
         if turn.calls:
             message["tool_calls"] = [_call(at, number) for number in range(turn.calls)]
         messages.append(message)
@@ -87,9 +90,39 @@ class TemplateTraits:
             self.lacks.add("system")
         if TOOL not in self.probe(USER, REPLY, tools=True):
             self.lacks.add("tools")
-        if word(1, "reasoning") not in self.probe(USER, THINKING):
+        self._learn_reasoning()
+        self._shown: dict[tuple[Turn, bool, bool], str] = {}
+
+    def _learn_reasoning(self) -> None:
+        def last_reply(turn: Turn) -> str:
+            return self.probe(USER, turn).partition(word(0))[2]
+
+        tagged = last_reply(THINKING._replace(in_tags=True))
+        self.knows_tags = THINK in self.template.source or END_THINK in self.template.source
+        self.takes_key = word(1, "reasoning") in last_reply(THINKING)
+        # A template that does not look for the tags may write a block of its own before them.
+        self.takes_tags = (
+            self.knows_tags
+            and word(1, "reasoning") in tagged
+            and tagged.count(END_THINK) == 1 >= tagged.count(THINK)
+        )
+        lone = skeleton((USER, THINKING._replace(in_tags=True)), self._needs_tools)
+        lone.messages[1][IN_TAGS] = ""
+        self.reads_closing_tag = self._attempt(lone).partition(word(0))[2] == tagged
+        # Whether its model reasons between the tags, which a generation prompt that closes them rules out.
+        prompt = self.probe(USER, prompt=True).partition(word(0))[2]
+        self.reasons_in_tags = self.knows_tags and END_THINK not in prompt
+        if not (self.takes_key or self.takes_tags or self.reasons_in_tags):
             self.lacks.add("reasoning")
-        self.reads_think_tags, self.reads_closing_tag = map(self._reads_think_tags, (THINK, ""))
+
+    def shows_when_last(self, reply: Turn, part: str, after_result: bool, tools: bool) -> bool:
+        """Whether a part of a reply, such as its reasoning, is written where the conversation ends with it."""
+        turns = (*(TOOL_USE[:-1] if after_result else (USER,)), reply)
+        if (key := (reply, after_result, tools)) not in self._shown:
+            self._shown[key] = self.probe(*turns, tools=tools)
+        return word(len(turns) - 1, part) in self._shown[key] or (
+            part == "reasoning" and self.reasons_in_tags
+        )
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         messages = conversation.messages
@@ -123,6 +156,9 @@ class TemplateTraits:
         numbers = itertools.count(1)
         for original in messages:
             spoken.append(message := dict(original))
+            if IN_TAGS in message:
+                thought = message.pop(IN_TAGS) + message.pop("reasoning_content", "")
+                message["content"] = thought + END_THINK + message["content"]
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]
             if "tool_calls" in message:
@@ -151,9 +187,3 @@ class TemplateTraits:
     def _needs_id(self, given: Any) -> bool:
         """Mistral's templates take only ids of nine characters, as ours are."""
         return given is None or (self._renumbers and len(str(given)) != 9)
-
-    def _reads_think_tags(self, opening: str) -> bool:
-        """Whether it takes a reply's opening `<think>` block for the reply's reasoning."""
-        tagged = skeleton((USER, REPLY), self._needs_tools)
-        tagged.messages[1]["content"] = f"{opening}{word(1, 'reasoning')}{END_THINK}{word(1)}"
-        return self._attempt(tagged) == self.probe(USER, THINKING) != ""

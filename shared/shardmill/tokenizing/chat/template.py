@@ -83,6 +83,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, **kwargs)
 
 
+def new_sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    sandbox.filters["tojson"] = _tojson
+    del sandbox.filters["random"], sandbox.globals["lipsum"]
+    return sandbox
+
+
 class Template:
     def __init__(self, files: TokenizerFiles, source: str | None) -> None:
         if not source:
@@ -91,9 +98,7 @@ class Template:
                 "or on the lane set `template: none` to train on each prompt's completion, "
                 "or `kind: text` to train on all the turns as plain text."
             )
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        sandbox.filters["tojson"] = _tojson
-        del sandbox.filters["random"], sandbox.globals["lipsum"]
+        self.source, sandbox = source, new_sandbox()
         try:
             tree = sandbox.parse(source)
             self._names = {name.name for name in tree.find_all(nodes.Name)}
