@@ -115,7 +115,7 @@ def test_a_revision_is_kept(hub, listed):
         ("hf://datasets/org/absent", {}, "is not on the Hub, or is private"),
         ("hf://datasets/org/web", {"revision": "v9"}, "no such branch, tag or commit"),
         ("hf://datasets/org/web/train.jsnl", {}, r"no file of `org/web` matches.*train\.jsonl"),
-        ("hf://datasets/org/web/train.jsonl", {"split": "test"}, "takes no `config` or `split`"),
+        ("hf://datasets/org/web/train.jsonl", {"config": "en"}, "takes no `config`"),
         ("hf://datasets/org/script", {}, "script, which is never run"),
         ("hf://datasets/org/empty", {}, "finds no files in `org/empty`.*Name its files"),
         ("hf://org/web", {}, "write `hf://datasets/org/web`"),

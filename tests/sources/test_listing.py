@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from shardmill.base.errors import ShardmillError
-from shardmill.sources.formats.detection import split_of
 from shardmill.sources.paths import list_local
+from shardmill.sources.splits import split_of
 from tests.stand_in_hub.contents import jsonl
 from tests.support import snapshot, texts
 
@@ -87,12 +87,14 @@ def test_a_folder_from_save_to_disk(project):
     splits = {name: datasets.Dataset.from_dict({"text": texts(20, name)}) for name in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk(project.folder / "saved", num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(project.folder / "saved/train").map(lambda row: {"text": "cached"})
-    project.recipe({"s": "saved"})
-    with pytest.raises(ShardmillError, match="holds the splits test, train"):
+    for path in ("saved", "saved/train"):
+        project.recipe({"s": path})
         project.build()
-    project.recipe({"s": "saved/train"})
-    project.build()
-    assert project.documents("s") == texts(20, "train")
+        assert project.documents("s") == texts(20, "train")
+    (project.folder / "saved/test").rename(project.folder / "saved/unsupervised")
+    project.recipe({"s": "saved"})
+    with pytest.raises(ShardmillError, match="holds the splits train, unsupervised"):
+        project.build()
 
 
 def doubts(outcome):
@@ -145,13 +147,14 @@ def test_a_split_is_told_from_a_name(split, found):
     assert [split_of(name) for name in found] == [split] * len(found)
 
 
-def test_a_test_split_is_a_warning_until_it_is_ignored(project):
+def test_only_training_files_are_read_unless_the_recipe_names_others(project):
     for name in ("train", "valid", "test"):
         project.jsonl(f"data/{name}.jsonl", [name])
     project.recipe({"s": "data"})
-    notice = doubts(project.build())["split_files"]
-    assert "2 files" in notice.text and "test.jsonl, valid.jsonl" in notice.text and not notice.quiet
-    assert project.documents("s") == ["test", "train", "valid"]
+    assert "2 files named like a test or validation split: test.jsonl, valid.jsonl" in (
+        doubts(project.build())["split_files"].text
+    )
+    assert project.documents("s") == ["train"]
 
     project.recipe({"s": {"path": "data", "ignore": ["test.jsonl", "validation", "train"]}})
     assert list(doubts(project.build())) == ["side_files"]

@@ -99,6 +99,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _located(raw: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if raw.get("description", "") is None:  # typed, and left empty
+        raw["description"] = ""
     if isinstance(raw.get("tokenizer"), str):
         raw["tokenizer"] = {"path": raw["tokenizer"]}
     located = [raw.get("tokenizer")]
@@ -171,6 +173,14 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
         return f"`{where}` is missing."
     if first["type"] == "value_error":
         return f"`{where}`: {first['msg'].removeprefix('Value error, ')}."
+    if first["type"] == "model_type" and location[-1:] in (
+        ["clean"],
+        ["transform"],
+        ["loader"],
+        ["generator"],
+    ):
+        several = " To apply several, write one function that calls them." * isinstance(first["input"], list)
+        return f"`{where}` takes one function, as `module:name` or as `function` and `options`.{several}"
     wanted = (
         "should be a mapping of keys"
         if first["type"] == "model_type"

@@ -21,6 +21,13 @@ class Columns(Model):
     reasoning: str | None = Field(None, description="The column with the reply's reasoning.")
     system: str | None = Field(None, description="The column with the system prompt.")
     tools: str | None = Field(None, description="The column with the tool definitions.")
+    context: Strings = Field((), description="Columns that join the prompt, such as a passage or a table.")
+    first_choice: int | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="The number of the first choice, where answers are numbers. Default: detected.",
+    )
     role: str | None = Field(None, description="The key of a turn's speaker.")
     content: str | None = Field(None, description="The key of a turn's text.")
     roles: dict[str, str] = Field(
@@ -34,6 +41,13 @@ class Reading(Model):
     format: FormatName | None = Field(
         None, description="`text` is a document a line, and `document` a document a file. Default: detected."
     )
+    separator: str | None = Field(
+        None,
+        min_length=1,
+        max_length=256,
+        description="Where a text file's documents end: a marker such as `<|endoftext|>`, or `line`, `blank_line`, "
+        "`doc_tags`, `title` or `file`. `none` is continuous text. Default: detected.",
+    )
     encoding: str | None = Field(
         None, description="The encoding of files that have no byte-order mark. Default: UTF-8."
     )
@@ -46,11 +60,17 @@ class Reading(Model):
     header_row: int | None = Field(
         None, ge=0, description="The line with a table's column names, from 1; 0 if none. Default: detected."
     )
+    column_names: Strings = Field((), description="Names for the columns of a table that has no header.")
     quoted: bool | None = Field(
         None, description="`false` makes quotation marks in a table ordinary text. Default: detected."
     )
     pad_rows: bool = Field(
         False, description="Fill a table's short rows with empty cells. Else they are broken."
+    )
+    turns_by: str | Literal[False] | None = Field(
+        None,
+        description="The column that names the conversation, where each record is one turn; `false` takes each "
+        "alone. Default: detected.",
     )
     piece_bytes: int = Field(4 << 20, ge=256, le=256 << 20, description="The size of one unit of work.")
 
@@ -62,6 +82,19 @@ class Reading(Model):
             return name and codecs.lookup(name).name
         except (LookupError, ValueError):
             raise ValueError(f"{name!r} is not a text encoding, such as `cp1252` or `utf-16-le`") from None
+
+    @field_validator("separator")
+    @classmethod
+    def _by_name(cls, given: str | None) -> str | None:
+        """Single quotation marks in YAML leave a backslash as it is."""
+        marker = given and given.replace("\\n", "\n").replace("\r\n", "\n")
+        return {"\n": "line", "\n\n": "blank_line"}.get(marker or "", marker)
+
+    @model_validator(mode="after")
+    def _separator_is_for_text(self) -> Self:
+        if self.separator and self.format not in (None, "text"):
+            raise ValueError(f"`separator` is for plain text, so it takes no `format: {self.format}`")
+        return self
 
     @field_validator("delimiter")
     @classmethod
@@ -75,7 +108,10 @@ class Reading(Model):
 class SourceSpec(Reading):
     path: Strings = Field((), description="Files, folders, globs, fsspec URLs or an `hf://` repo.")
     config: str | None = Field(None, description="A Hub dataset's config.")
-    split: str | None = Field(None, description="A Hub dataset's split. Default: `train`.")
+    split: str | None = Field(
+        None,
+        description="The split to read, such as `validation`, or `all`. Default: `train`, or what `path` names.",
+    )
     revision: str | None = Field(None, description="A Hub branch, tag or commit. Default: `main`.")
     generator: CallOrName | None = Field(
         None, description="`function(index, seed, **options)` makes a record."
@@ -90,11 +126,13 @@ class SourceSpec(Reading):
     columns: Columns = Field(Columns.model_construct(), description="Where a conversation's parts are.")
     ignore: Strings = Field(
         (),
-        description="Keys and files that are known to go unread, so that they raise no warning. "
-        "A test or validation file that matches is left out.",
+        description="Columns that are meant to go unused, and files to leave out, such as `old.jsonl` or `drafts/`.",
     )
     max_broken: float = Field(0.05, ge=0, le=1, description="The share of broken records that stops a build.")
     optional: bool = Field(False, description="If the source has no files, leave its lanes out.")
+    may_shrink: bool = Field(
+        False, description="The source shrinks by design, so a loss of over a tenth does not stop a build."
+    )
     license: str | None = Field(None, description="The source's terms, for the card.")
     notice: str | None = Field(
         None, description="A warning that follows the data into manifests, card and UI."
@@ -110,8 +148,8 @@ class SourceSpec(Reading):
             raise ValueError("give exactly one of `path`, `generator` and `loader`")
         if bool(self.generator) != bool(self.count):
             raise ValueError("`generator` and `count` go together")
-        if (self.config or self.split or self.revision) and not self.on_hub:
-            raise ValueError("`config`, `split` and `revision` are for `hf://` paths")
+        if (self.config or self.revision) and not self.on_hub:
+            raise ValueError("`config` and `revision` are for `hf://` paths")
         return self
 
     @property

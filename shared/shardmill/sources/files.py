@@ -5,10 +5,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
 from shardmill.base.digests import stamp
 from shardmill.base.errors import ShardmillError
+
+# What else a text file's source holds: nothing, other texts, many short ones, or files of records.
+Among = Literal["alone", "few", "many", "articles", "records"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,10 @@ class InputFile:
     version: str  # equal only for equal bytes; lets the store skip reading the file
     # The columns that the recipe names. None if it may read any, so that all must be decoded.
     used: tuple[str, ...] | None = field(default=None, kw_only=True)
+    among: Among = field(default="alone", kw_only=True)
+    detected: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)  # as the lock has it
+    # Keys of `Reading` that the file's home gives, for where the recipe has none.
+    options: tuple[tuple[str, Any], ...] = field(default=(), kw_only=True)
 
     @property
     def upstream(self) -> tuple[str | None, str | None]:

@@ -1,5 +1,6 @@
 """Lists a source's files, whatever kind of source it is."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from shardmill.base.store import Store
 from shardmill.recipe.functions import find_function
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.source import HeldOutSpec, SourceSpec
+from shardmill.sources.archives import unpacked
 from shardmill.sources.computed import generated_file, loaded_files
 from shardmill.sources.files import InputFile, Listing
 from shardmill.sources.formats.detection import format_by_name
 from shardmill.sources.paths import list_local
-from shardmill.sources.selection import count_by_suffix, select
+from shardmill.sources.selection import Listed, count_by_suffix, select, splits_of_files
 
 
 def list_source(
@@ -55,12 +57,29 @@ def list_path(
     if path.startswith("hf://"):
         from shardmill.sources.hub import list_hub
 
-        return list_hub(path, spec, store, pinned)
-    if "://" in path:
+        listing = list_hub(path, spec, store, pinned)
+    elif "://" in path:
         from shardmill.sources.remote import list_remote
 
-        return list_remote(path, store, spec.format)
-    return list_local(path, spec.base, spec.format)
+        listing = list_remote(path, store, spec.format)
+    else:
+        listing = list_local(path, spec.base, spec.format)
+    return unpacked(listing, spec.format, store)
+
+
+def splits_of(spec: SourceSpec, store: Store) -> set[str]:
+    """The splits that the source's files are named for, whether it reads them or not."""
+    paths = [path for path in spec.path if not _is_hub_split(path)]
+    files = [file for path in paths for file in list_path(path, spec, store).files]
+    return set(splits_of_files(files, spec).values())
+
+
+def _is_hub_split(path: str) -> bool:
+    if not path.startswith("hf://"):
+        return False
+    from shardmill.sources.hub import names_no_files
+
+    return names_no_files(path)
 
 
 def _list_paths(
@@ -76,10 +95,17 @@ def _list_paths(
         listing = list_path(path, spec, store, pinned)
         if not (listing.files or spec.optional or (pinned is not None and path.startswith("hf://"))):
             raise _nothing_to_read(path, listing.skipped)
-        listings.append((_last_part(path), listing))
-    selection = select(listings, spec, store, None if pinned is None else {pin.name for pin in pinned})
+        folders = [part for part in re.split(r"[/\\]", path.partition("::")[0]) if part][-3:-1]
+        listings.append(Listed([*folders, _last_part(path)], listing, _is_hub_split(path)))
+    locked = None if pinned is None else {pin.name for pin in pinned}
+    selection = select(listings, spec, store, locked, _withheld(name, spec, recipe, store))
     if not (selection.files or spec.optional or pinned):
-        raise ShardmillError("`ignore` leaves out every file. To train on a split, name its files in `path`.")
+        raise ShardmillError(
+            "a withheld lane reads the same files, which this source would publish. Give each lane its own "
+            "files, or a `where` that tells their records apart."
+            if selection.unread["withheld_files"]
+            else "`ignore` leaves out every file."
+        )
     selection.report(name, notices)
     used, columnar = _used(name, spec, recipe), (None, "parquet", "arrow")
     return [
@@ -88,12 +114,32 @@ def _list_paths(
     ]
 
 
+def _withheld(name: str, spec: SourceSpec, recipe: Recipe, store: Store) -> set[str]:
+    """The versions of the files that only withheld lanes may read, if this source's lanes are published."""
+    public = [lane for lane in recipe.lanes.values() if not lane.withhold]
+    own = [lane for lane in public if name in (*lane.source, lane.validation)]
+    sources = {
+        source: recipe.sources[source]
+        for lane in (recipe.lanes.values() if own and not isinstance(spec, HeldOutSpec) else ())
+        if lane.withhold and not (lane.where and all(other.where for other in own))
+        for source in lane.source
+        if not any(source in other.source for other in public) and source != name
+    }
+    return {
+        file.version
+        for source, secret in sources.items()
+        if secret.on_hub == spec.on_hub
+        for file in _list_paths(source, secret.but(optional=True), recipe, store, None, Notices())
+    }
+
+
 def _used(name: str, spec: SourceSpec, recipe: Recipe) -> tuple[str, ...] | None:
     """The columns that the recipe names for a source. A `transform` or a held-out text may read any."""
     lanes = [lane for lane in recipe.lanes.values() if name in lane.source]
     if isinstance(spec, HeldOutSpec) or any(lane.transform for lane in lanes):
         return None
-    keys = [spec.field, *dict(spec.columns).values(), *(key for lane in lanes for key in lane.where)]
+    keys = [spec.field, *dict(spec.columns).values(), *spec.columns.context]
+    keys += [key for lane in lanes for key in lane.where]
     folded = [key.strip().casefold() for key in keys if isinstance(key, str)]
     return tuple(sorted({*folded, *(key.partition(".")[0] for key in folded)}))
 

@@ -14,7 +14,8 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE
 from shardmill.base.store import FORMAT
 from shardmill.sources.files import Listing, LocalFile
-from shardmill.sources.formats.detection import is_hidden, is_side_file, is_temporary
+from shardmill.sources.formats.detection import is_hidden, is_prose, is_side_file, is_temporary
+from shardmill.sources.splits import split_named
 
 # From a folder's path below the root, which is empty or ends in a slash, to its entries: name -> is a folder.
 Children = Callable[[str], dict[str, bool]]
@@ -33,14 +34,21 @@ def split_pattern(parts: Sequence[str]) -> tuple[list[str], list[str]]:
 def find(children: Children, parts: Sequence[str], format: str | None) -> tuple[list[str], list[str]]:
     """Sorted paths below the root: those to read, and those that a wildcard passed over as not being data."""
     parts = [*parts[:-1], "*"] if parts[-1] == "**" else list(parts)
-    taken, skipped = [], []
-    found = dict(_matches(functools.cache(children), "", parts))
-    for path in sorted(found, key=lambda path: path.split("/")):
-        if found[path] or not is_side_file(path, format):
-            taken.append(path)
-        elif not is_temporary(path):
-            skipped.append(path)
-    return taken, skipped
+    return sort_out(dict(_matches(functools.cache(children), "", parts)), format)
+
+
+def sort_out(found: dict[str, bool], format: str | None) -> tuple[list[str], list[str]]:
+    """As `find`. `found` says of each path whether its name was given exactly."""
+    paths = sorted(found, key=lambda path: path.split("/"))
+    taken = {path for path in paths if found[path] or not is_side_file(path, format)}
+    # Among pages of prose, a README is one more page.
+    readmes = [
+        path for path in paths if is_prose(path) and path.lower().rpartition("/")[2].startswith("readme.")
+    ]
+    if 2 * sum(map(is_prose, taken)) > len(taken) or (not taken and len(readmes) > 1):
+        taken.update(readmes)
+    skipped = [path for path in paths if path not in taken and not is_temporary(path)]
+    return [path for path in paths if path in taken], skipped
 
 
 def _matches(children: Children, folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
@@ -55,7 +63,7 @@ def _matches(children: Children, folder: str, parts: list[str]) -> Iterator[tupl
                 yield from _matches(children, f"{folder}{name}/", parts)
         return
     if parts == EVERYTHING:
-        _refuse_several_splits(folder, entries)
+        _refuse_unknown_splits(folder, entries)
     exact = part in entries or not glob.has_magic(part)
     for name, is_folder in entries.items():
         if name != part if exact else not _fits(name, part):
@@ -70,9 +78,9 @@ def _fits(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name.lower(), pattern.lower()) and (pattern[0] == "." or not is_hidden(name))
 
 
-def _refuse_several_splits(folder: str, entries: dict[str, bool]) -> None:
+def _refuse_unknown_splits(folder: str, entries: dict[str, bool]) -> None:
     splits = sorted(name for name, is_folder in entries.items() if is_folder and not is_hidden(name))
-    if "dataset_dict.json" in entries and len(splits) > 1:
+    if "dataset_dict.json" in entries and len(splits) > 1 and not all(map(split_named, splits)):
         raise ShardmillError(
             f"{folder.rstrip('/') or 'the folder'} holds the splits {', '.join(splits)}. "
             "Point `path` at the folder of the one to read."

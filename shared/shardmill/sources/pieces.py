@@ -8,7 +8,9 @@ from shardmill.recipe.source import Reading
 from shardmill.sources.computed import GeneratedFile
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import detect_format, format_named
-from shardmill.sources.formats.base import Piece, PieceRange
+from shardmill.sources.formats.base import Piece, PieceRange, copy_rows, parse
+from shardmill.sources.formats.decoding import head_of
+from shardmill.sources.turns import conversation_column, conversations
 
 # Raise this when a file's cut or records change, so that stored pieces are not reused.
 READING_VERSION = 2
@@ -22,7 +24,8 @@ def is_small(size: int, reading: Reading) -> bool:
 
 def cut_key(file: InputFile, reading: Reading) -> str:
     suffixes = file.name.rpartition("/")[2].partition(".")[2].lower()
-    return digest("cut", READING_VERSION, file.version, file.used, suffixes, vars(reading))
+    given = [file.used, file.options, dict(file.detected) or file.among]
+    return digest("cut", READING_VERSION, file.version, given, suffixes, vars(reading))
 
 
 def known_spans(file: InputFile, reading: Reading, store: Store) -> list[PieceRange] | None:
@@ -33,10 +36,38 @@ def known_spans(file: InputFile, reading: Reading, store: Store) -> list[PieceRa
 def cut_file(file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
     spans = known_spans(file, reading, store)
     if spans is None:
-        kind = format_named("generated") if isinstance(file, GeneratedFile) else detect_format(file, reading)
-        spans = kind.cut(file, reading, store)
+        spans = _cut(
+            file, reading.but(**{k: v for k, v in file.options if getattr(reading, k) in (None, ())}), store
+        )
         store.put_note(cut_key(file, reading), spans)
+        if "start" in (detected := detected_in(spans)):  # as the next build will ask for it
+            store.put_note(cut_key(replace(file, detected=tuple(detected.items())), reading), spans)
     return spans
+
+
+def _cut(file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
+    if isinstance(file, GeneratedFile):
+        return format_named("generated").cut(file, reading, store)
+    spans = detect_format(file, reading).cut(file, reading, store)
+    records = (record for span in spans for _, record in read_piece(file, span, store).records())
+    column = _turns_column(file, reading, spans, store) if reading.turns_by is None else reading.turns_by
+    if not column:
+        return spans
+    grouped = copy_rows(conversations(records, column, file.name), file, reading, store)
+    return [replace(span, details={"turns_by": column}) for span in grouped]
+
+
+def _turns_column(file: InputFile, reading: Reading, spans: list[PieceRange], store: Store) -> str | None:
+    """Only a first record that is at hand is looked at. For other files, a lane stops and names the key."""
+    if spans and spans[0].format.startswith("jsonl"):
+        return conversation_column(parse(next(iter(head_of(file, reading).lines), b"")))
+    if spans and spans[0].format in ("csv", "rows-copy"):
+        return conversation_column(next(read_piece(file, spans[0], store).records(), (0, None))[1])
+    return None
+
+
+def detected_in(spans: list[PieceRange]) -> dict[str, str]:
+    return spans[0].details.get("detected", {}) if spans else {}
 
 
 def forget_cut(file: InputFile, reading: Reading, store: Store) -> None:

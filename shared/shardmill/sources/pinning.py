@@ -2,18 +2,21 @@
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock, PinnedFile, PinnedPiece
+from shardmill.base.notices import Notices
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading, SourceSpec
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named, is_cheap_to_cut
 from shardmill.sources.formats.base import PieceRange
-from shardmill.sources.pieces import by_bytes, clipped, cut_file, read_piece
+from shardmill.sources.formats.detection import format_by_name
+from shardmill.sources.passages import CONTINUOUS, is_continuous
+from shardmill.sources.pieces import by_bytes, clipped, cut_file, detected_in, read_piece
 
 
 @dataclass
@@ -28,14 +31,22 @@ class Extent:
 
     def own(self, spans: list[PieceRange]) -> list[PieceRange]:
         """This entry's share of its file's spans."""
+        detected = detected_in(spans)
+        # What the recipe says needs no pin, but checks must know continuous text.
+        detected = detected if "start" in detected or CONTINUOUS in detected.values() else {}
         if by_bytes(spans):
             spans = clipped(spans, self.pin.start, self.pin.size)
         elif self.pin.start:
             spans = []
         unit = format_named(spans[0].format).unit if spans else "byte"
-        if (self.pin.unit, self.pin.piece_count) != (unit, len(spans)):
-            self.pin = self.pin.but(unit=unit, piece_count=len(spans))
+        if (self.pin.unit, self.pin.piece_count, self.pin.detected) != (unit, len(spans), detected):
+            self.pin = self.pin.but(unit=unit, piece_count=len(spans), detected=detected)
         return spans
+
+    @property
+    def continuous(self) -> bool:
+        """Whether its documents are the passages of one text. It is known once `own` has been called."""
+        return is_continuous(self.pin)
 
     def locked_digest(self, number: int) -> str | None:
         at = bisect.bisect_left(self.pin.pieces, number, key=lambda piece: piece.number)
@@ -43,7 +54,7 @@ class Extent:
 
     def pinned(self) -> PinnedFile:
         if not self.taken:  # whether a look-ahead cut the file must not show in the lock
-            return self.pin.but(unit="byte", piece_count=0, pieces=())
+            return self.pin.but(unit="byte", piece_count=0, pieces=(), detected={})
         pieces = tuple(sorted(self.taken.values()))
         return self.pin if pieces == self.pin.pieces else self.pin.but(pieces=pieces)
 
@@ -117,7 +128,10 @@ class Pinner:
 
     def _extents(self, source: str, files: list[InputFile], histories: dict[str, History]) -> list[Extent]:
         reading = self._specs[source].reading
-        files = [_as_pinned(file, histories.get(file.name, [])) for file in files]
+        files = [_as_pinned(file, histories.get(file.name, []), self._locked) for file in files]
+        if 2 * sum(_was_read_by_line(history[0]) for history in histories.values()) > len(histories):
+            # More files do not turn lists of texts into articles.
+            files = [replace(file, among="many") if file.among == "articles" else file for file in files]
         extents = [
             Extent(source, file, reading, pin)
             for file in files
@@ -155,9 +169,9 @@ class Pinner:
     def _has_last_piece(self, file: InputFile, reading: Reading, pin: PinnedFile) -> bool:
         spans, last = cut_file(file, reading, self._store), pin.pieces[-1]
         spans = clipped(spans, pin.start, pin.size) if by_bytes(spans) else spans
-        return (
-            last.number < len(spans)
-            and read_piece(file, spans[last.number], self._store).digest == last.digest
+        # A published lock leaves out the digest of a piece that holds a secret.
+        return last.number < len(spans) and (
+            not last.digest or read_piece(file, spans[last.number], self._store).digest == last.digest
         )
 
 
@@ -169,9 +183,45 @@ def _renamed(pin: PinnedFile, file: InputFile) -> PinnedFile:
     return pin.but(name=file.name, first_name=first, revision=file.upstream[0])
 
 
-def _as_pinned(file: InputFile, history: History) -> InputFile:
-    """Under the first rules, a piece's digest covers every Parquet column."""
-    return replace(file, used=None) if history and history[0].rules == 1 else file
+def _as_pinned(file: InputFile, history: History, locked: bool = False) -> InputFile:
+    if not history:
+        return file
+    if detected := next((pin.detected for pin in history if "start" in pin.detected), None):
+        file = replace(file, detected=tuple(detected.items()))
+    elif locked and _was_read_by_line(history[0]):
+        file = replace(file, detected=(("separator", "line"),))
+    # Under the first rules, a piece's digest covers every Parquet column.
+    return replace(file, used=None) if history[0].rules == 1 else file
+
+
+def _was_read_by_line(pin: PinnedFile) -> bool:
+    """Locks of formats 1 and 2 pin no separator, since it was always `line`."""
+    by_line = pin.detected.get("separator", "line") == "line" and pin.unit != "row"
+    return by_line and bool(pin.pieces) and format_by_name(pin.name) == "text"
+
+
+_READ_AS = {
+    CONTINUOUS: "as continuous text",
+    "file": "as one document",
+    "blank_line": "as documents between blank lines",
+    "doc_tags": "as documents in <doc> tags",
+    "title": "as articles that start at their titles",
+}
+
+
+def report_separators(extents: Mapping[str, list[Extent]], notices: Notices) -> None:
+    """Says how text files were found to be divided, unless that is by line."""
+    for source, own in extents.items():
+        pins = (extent.pin for extent in own if extent.taken and "start" in extent.pin.detected)
+        counts = Counter({pin.name: pin.detected["separator"] for pin in pins}.values())
+        ways = [
+            f"{count:,} file{'s' * (count > 1)} {_READ_AS.get(way, f'as documents that end at `{way}`')}"
+            for way, count in counts.most_common()
+            if way != "line"
+        ]
+        if ways:
+            text = f"Source `{source}` reads {' and '.join(ways)}. Set `separator` to change that."
+            notices.add(source, "separator", text, quiet=True)
 
 
 def _as_locked(source: str, files: list[InputFile], history: dict[str, History]) -> list[InputFile]:

@@ -171,9 +171,10 @@ def _downloaded(name: str, chunks: Iterable[bytes], store: Store) -> InputFile:
 def _list(url: str, store: Store, format: str | None) -> Listing:
     with fsspec_errors(shown(url), "read"):
         system, path = _system(url)
-        if system.isfile(path):
+        # A console makes a folder by storing an empty object of its name.
+        if system.isfile(path) and (system.size(path) != 0 or not _children(system, path, "")):
             return Listing([_file(url, system, path, posixpath.basename(path.partition("?")[0]), store)], [])
-        fixed, rest = ([path], EVERYTHING) if system.isdir(path) else split_pattern(path.split("/"))
+        fixed, rest = ([path], EVERYTHING) if system.exists(path) else split_pattern(path.split("/"))
         root = "/".join(fixed) or "/" * path.startswith("/")
         names, skipped = find(functools.partial(_children, system, root), rest, format)
         return Listing([_file(url, system, posixpath.join(root, n), n, store) for n in names], skipped)
@@ -190,10 +191,18 @@ def _file(url: str, system: Any, path: str, name: str, store: Store) -> InputFil
 def _children(system: Any, root: str, folder: str) -> dict[str, bool]:
     path = posixpath.join(root, folder).rstrip("/")
     try:
-        entries = {entry["name"].rstrip("/"): entry["type"] for entry in system.ls(path or root, detail=True)}
+        entries = system.ls(path or root, detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    return {posixpath.basename(name): kind == "directory" for name, kind in entries.items() if name != path}
+    children: dict[str, bool] = {}
+    for entry in entries:
+        name, is_folder = (
+            entry["name"].rstrip("/"),
+            entry["type"] == "directory" or entry["name"].endswith("/"),
+        )
+        if name != path and not name.endswith("_$folder$"):  # Hadoop's marker
+            children[posixpath.basename(name)] = is_folder or children.get(posixpath.basename(name), False)
+    return children
 
 
 def _system(url: str) -> tuple[Any, str]:

@@ -1,44 +1,58 @@
 """Which of the files that a source's paths name are read, and what is said about the others."""
 
 import fnmatch
+import glob
 import itertools
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from shardmill.base.digests import digest
 from shardmill.base.display import listed
+from shardmill.base.errors import ShardmillError
 from shardmill.base.notices import Notices
 from shardmill.base.store import Store
 from shardmill.recipe.source import HeldOutSpec, SourceSpec
-from shardmill.sources.files import InputFile, Listing, LocalFile
+from shardmill.sources.archives import Member
+from shardmill.sources.files import Among, InputFile, Listing, LocalFile
 from shardmill.sources.formats.decoding import text_blocks
-from shardmill.sources.formats.detection import is_description, split_of, uncompressed_name
+from shardmill.sources.formats.detection import format_by_name, is_description, is_prose, uncompressed_name
+from shardmill.sources.splits import EVERY_SPLIT, is_in_split, split_named, split_of, splits_among
 
 NAMES_SHOWN = 3
 REMOTE_BLOCKS_COMPARED = 4  # of 1 MiB
 # Keys share `ignore` with files, and `messages.*` must not leave out `messages.jsonl`.
 _FILE_PATTERN = re.compile(r".*/.*|.*\.\w+")
 _NOTICES = {
-    "skipped_files": "skips {count} ({suffixes}). To read code or prose, give it a source with `format: "
-    "document` and a pattern for it. To silence this, add a pattern to `ignore`.",
+    "skipped_files": "skips {count} ({suffixes}) beside its data. To read code or prose, give it a source with "
+    "`format: document` and a pattern for it. To silence this, add a pattern to `ignore`.",
     "side_files": "leaves out {count} ({suffixes}), as known side files or by `ignore`.",
-    "copied_files": "has the same data twice, through a link or a compressed copy, and reads it once. It leaves "
-    "out {count}: {names}. To silence this, narrow `path` or add a pattern to `ignore`.",
-    "split_files": "trains on {count} named like a test or validation split: {names}. Add a name or pattern to "
-    "`ignore`: that leaves a file out, unless `path` itself names the split.",
+    "copied_files": "has the same data twice, through a link, an archive or a compressed copy, and reads it once. "
+    "It leaves out {count}: {names}. To silence this, narrow `path` or add a pattern to `ignore`.",
+    "split_files": "leaves out {count} named like a test or validation split: {names}. `split: all` reads them.",
+    "withheld_files": "leaves out {count} that a withheld lane reads.",
 }
+
+
+class Listed(NamedTuple):
+    """One of a source's paths."""
+
+    parts: list[str]  # the last few
+    listing: Listing
+    is_split: bool  # the Hub gave one split's files
 
 
 @dataclass(frozen=True)
 class Selection:
     files: list[InputFile]
-    doubts: dict[str, list[str]]  # a notice's kind -> the files that it is about
+    unread: dict[str, list[str]]  # a notice's kind -> the files that it is about
 
     def report(self, source: str, notices: Notices) -> None:
-        for kind, names in self.doubts.items():
+        for kind, names in self.unread.items():
             if names:
                 text = _NOTICES[kind].format(
                     count=f"{len(names):,} file{'s' * (len(names) > 1)}",
@@ -49,44 +63,126 @@ class Selection:
 
 
 def select(
-    listings: list[tuple[str, Listing]], spec: SourceSpec, store: Store, locked: Collection[str] | None
+    paths: list[Listed],
+    spec: SourceSpec,
+    store: Store,
+    locked: Collection[str] | None,
+    withheld: Collection[str] = (),
 ) -> Selection:
-    """Each listing comes with the last part of its path. A file that `locked` names is never left out."""
-    files = _distinct([listing.files for _, listing in listings])
-    named = {
-        last for last, (group, _) in listings if [last] == [f.name.rpartition("/")[2] for f in group[:2]]
-    }
-    asked = {
-        file.version for last, (group, _) in listings if last in named or split_of(last) for file in group
-    }
-    trains = not (isinstance(spec, HeldOutSpec) or spec.split)
-    splits = {f.name: split for f in files if trains and (split := split_of(f.name)) and split != "train"}
+    """A file that `locked` names is never left out. `withheld` holds the versions of files that must be."""
+    files = _distinct([path.listing.files for path in paths])
+    exact = [path for path in paths if _names_one_file(path)]
+    named = {file.version for path in exact for file in path.listing.files}
     patterns = [pattern for pattern in spec.ignore if _FILE_PATTERN.fullmatch(pattern)]
-    ignored = {
-        file.name
-        for file in (files if spec.ignore else ())
-        if file.version not in asked
-        if _matches(file.name, spec.ignore if file.name in splits else patterns, splits.get(file.name))
-    }
-    copies = set(_copies([file for file in files if file.name not in ignored], spec, store))
-    left_out = (ignored | copies).difference(locked or ())
-    read = {file.name for file in files} - left_out if locked is None else locked
-    skipped = {
-        skip for _, listing in listings for skip in listing.skipped if skip.rpartition("/")[2] not in named
-    }
-    unread = skipped | left_out
+    secret = {file.name for file in files if file.version in withheld}
+    found = [file for file in files if file.version not in named and file.name not in secret]
+    ignored = {file.name for file in found if patterns and _matches(file.name, patterns)}
+    beside = _prose_beside_records([file for file in found if file.name not in ignored], spec)
+    rest = [file for file in files if not any(file.name in names for names in (secret, ignored, beside))]
+    others = _other_splits(rest, paths, named, spec, strict=locked is None)
+    copies = set(_copies([file for file in rest if file.name not in others], spec, store))
+    left_out = (ignored | beside | others | copies).difference(locked or ()) | secret
+    exact_names = {path.parts[-1] for path in exact}
+    skipped = beside.intersection(left_out).union(
+        name for path in paths for name in path.listing.skipped if name.rpartition("/")[2] not in exact_names
+    )
     known = {
-        name for name in unread if name in ignored or is_description(name) or _matches(name, spec.ignore)
+        name
+        for name in skipped | (left_out - secret)
+        if is_description(name) or _matches(name, spec.ignore, split_of(name))
     }
-    doubts = {
-        "skipped_files": sorted(skipped - known),
-        "side_files": sorted(known),
-        "copied_files": sorted(left_out - known),
-        "split_files": [
-            n for n, split in splits.items() if n in read and not _matches(n, spec.ignore, split)
-        ],
+    unread = {
+        "skipped_files": skipped - known,
+        "side_files": known,
+        "copied_files": (copies & left_out) - known,
+        "split_files": set() if spec.split else (others & left_out) - known,
+        "withheld_files": secret,
     }
-    return Selection([file for file in files if file.name not in left_out], doubts)
+    taken = [file for file in files if file.name not in left_out]
+    return Selection(_placed(taken, spec), {kind: sorted(names) for kind, names in unread.items()})
+
+
+def _names_one_file(path: Listed) -> bool:
+    return path.parts[-1:] == [file.name.rpartition("/")[2] for file in path.listing.files[:2]]
+
+
+def splits_of_files(files: list[InputFile], spec: SourceSpec) -> dict[str, str]:
+    documents = spec.format == "document" or (not spec.format and _among(files) == "articles")
+    return splits_among([file.name for file in files], documents)
+
+
+def _other_splits(
+    files: list[InputFile], paths: list[Listed], named: set[str], spec: SourceSpec, strict: bool
+) -> set[str]:
+    """The names of the files that are not of the source's `split`. Without one, `path` may name any."""
+    wanted = spec.split or (EVERY_SPLIT if isinstance(spec, HeldOutSpec) else "train")
+    given = {file.version for path in paths if path.is_split for file in path.listing.files}
+    files = [file for file in files if file.version not in given]
+    splits = splits_of_files(files, spec)
+    others = {file.name for file in files if not is_in_split(file.name, splits.get(file.name), wanted)}
+    if spec.split and not splits and len(others) == len(files):
+        return set()  # a column may tell the records' splits
+    names = {file.version: file.name for file in files}
+    for path in paths if not spec.split else ():
+        own = {names[file.version]: file for file in path.listing.files if file.version in names}
+        # A folder `test` that holds `train.jsonl` too is no split.
+        parts = path.parts if own.keys() <= others else [part for part in path.parts if glob.has_magic(part)]
+        asked = {split_of(part) for part in parts[-1:]} | {split_named(part) for part in parts}
+        others -= {name for name, file in own.items() if file.version in named or splits.get(name) in asked}
+    if strict and files and len(others) == len(files) and not (given or spec.optional):
+        choices = " or ".join(f"`split: {split}`" for split in sorted({*splits.values(), EVERY_SPLIT}))
+        raise ShardmillError(
+            f"no file is of the split `{wanted}`: it has {listed(sorted(others), NAMES_SHOWN)}. Set {choices}."
+        )
+    return others
+
+
+def _holds_records(file: InputFile) -> bool:
+    return format_by_name(file.name) not in (None, "text")
+
+
+def _prose_beside_records(files: list[InputFile], spec: SourceSpec) -> set[str]:
+    """Notes about the data, such as `DATASHEET.md`. Prose that outweighs the records is not taken for that."""
+    prose = [file for file in files if is_prose(file.name)]
+    records = [file for file in files if _holds_records(file)]
+    are_notes = len(prose) <= len(records) or sum(f.size for f in prose) < sum(f.size for f in records)
+    return {file.name for file in prose} if are_notes and spec.format not in ("text", "document") else set()
+
+
+MANY_FILES, LONGEST_ARTICLE = 20, 64 << 10
+_PART = re.compile(r"(?<![a-z])(part|shard|chunk|split|corpus|lines|sentences)(?![a-z])|\d-of-\d")
+
+
+def _among(files: list[InputFile]) -> Among:
+    """Text files that are short for their number are articles, unless they are named as parts of a corpus."""
+    texts = [file for file in files if not _holds_records(file)]
+    if len(texts) < 2:
+        return "alone"
+    lasts = [file.name.rpartition("/")[2].lower() for file in texts]
+    parts = sum(
+        bool(_PART.search(last) or split_of(last) or uncompressed_name(last) != last) for last in lasts
+    )
+    short = statistics.median(file.size for file in texts) <= min(LONGEST_ARTICLE, len(texts) << 10)
+    if len(texts) > 2 and short and 2 * parts < len(texts):
+        return "articles"
+    return "many" if len(texts) >= MANY_FILES else "few"
+
+
+def _placed(files: list[InputFile], spec: SourceSpec) -> list[InputFile]:
+    """Tells each file that may be plain text what lies beside it."""
+    if spec.format:
+        return files
+    among, records = _among(files), any(map(_holds_records, files))
+    # A held-out text is matched line by line, and across lines too.
+    detected = (("separator", "line"),) if isinstance(spec, HeldOutSpec) else ()
+    return [
+        file
+        if _holds_records(file)
+        else replace(
+            file, detected=detected, among="records" if records and not format_by_name(file.name) else among
+        )
+        for file in files
+    ]
 
 
 def count_by_suffix(names: Sequence[str]) -> str:
@@ -131,9 +227,12 @@ def _copies(files: list[InputFile], spec: SourceSpec, store: Store) -> Iterator[
         link.name for same in by_inode.values() if len(same) > 1 for link in sorted(same, key=_is_linked)[1:]
     }
     yield from sorted(links)
+    # An archive often lies beside the files that were unpacked from it.
+    loose = {(f.name.rpartition("/")[2], f.size): f for f in files if not isinstance(f, Member)}
     kept: dict[str, InputFile] = {}
     for file in files:
-        stem = uncompressed_name(file.name)
+        twin = isinstance(file, Member) and loose.get((file.name.rpartition("/")[2], file.size))
+        stem = uncompressed_name((twin or file).name)
         if file.name not in links and (other := kept.setdefault(stem, file)) is not file:
             key = digest("copy", other.version, file.version, spec.encoding)
             if (note := store.note(key)) is None:

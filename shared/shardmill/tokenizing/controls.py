@@ -68,6 +68,43 @@ class Strings:
         return text
 
 
+_STARTS = ("<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "<|im_start|>", "<｜begin▁of▁sentence｜>")
+_ENDS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<｜end▁of▁sentence｜>")
+_TURN = re.compile(r"\s*<\|im_start\|>(system|user|assistant)\b")
+
+
+class EdgeMarkers:
+    """Texts are often saved with some tokenizer's BOS or EOS, which would be trained as letters."""
+
+    def __init__(self, named: Mapping[str, str], allowed: Iterable[str] = (), eos: bool = True) -> None:
+        """`allowed` markers become tokens, so they stay. So do end markers, if no `eos` takes their place."""
+        own = {key: [named[key]] if named.get(key, "").strip() else [] for key in ("bos", "eos")}
+        # GPT-2's EOS is its BOS too.
+        self._starts = tuple(sorted({*_STARTS, "<|endoftext|>", *own["bos"]}.difference(allowed)))
+        self._ends = tuple(sorted({*_ENDS, *own["eos"]}.difference(allowed))) if eos else ()
+        starts, ends = (_tree(list(markers)) if markers else "(?!)" for markers in (self._starts, self._ends))
+        self._opening = re.compile(rf"(?:\s*{starts})+ ?\n?")
+        self._seam = re.compile(rf"{ends}(\s*){starts}")
+
+    def strip(self, text: str, start: bool = True, end: bool = True) -> str:
+        """A marker within the text stays, except between the parts of a text that markers wrap part by part."""
+        opens = start and text.startswith(self._starts)
+        closes = end and text[-64:].rstrip().endswith(self._ends)
+        if not (opens or closes) or _TURN.match(text):
+            return text
+        if not opens and text.count("<s>") == text.count("</s>") and text.rstrip().endswith("</s>"):
+            return text  # struck-out words in HTML
+        stop = len(text.rstrip()) if closes else len(text)
+        while closes and (marker := next((m for m in self._ends if text.endswith(m, 0, stop)), None)):
+            stop -= len(marker)
+            while stop and text[stop - 1].isspace():
+                stop -= 1
+        text = text[:stop]
+        if opens and (opening := self._opening.match(text)):
+            text = text[opening.end() :]
+        return self._seam.sub(lambda seam: seam[1] or "\n", text) if opens and closes else text
+
+
 def unescape(text: str) -> str:
     return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
 

@@ -1,4 +1,7 @@
-"""Encodes text documents: each gets one EOS, and a BOS where the tokenizer or the lane asks."""
+"""Encodes text documents: each gets one EOS, and a BOS where the tokenizer or the lane asks.
+
+A marker that the text already starts or ends with is not encoded. A passage is marked only at its file's ends.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,7 +10,8 @@ import numpy as np
 
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.recipe.lane import Tokenizing
-from shardmill.tokenizing.controls import Strings
+from shardmill.sources.passages import Passage
+from shardmill.tokenizing.controls import EdgeMarkers, Strings
 from shardmill.tokenizing.tokenizer import SPELLS_CONTROL_TOKENS, Encoded, Tokenizer, joined
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ class TextEncoder:
                 self.allowing, options.allow_tokens, [*self.before, *self.after]
             )
         self._markers = Strings(set(tokenizer.template_tokens.strings) - set(options.allow_tokens))
+        self._edges = EdgeMarkers(tokenizer.files.tokens, options.allow_tokens, options.eos)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         rejected: dict[int, Rejected] = {}
@@ -45,6 +50,31 @@ class TextEncoder:
 
     def ids_of(self, texts: Sequence[str], marked: bool = True) -> tuple[np.ndarray, np.ndarray, int]:
         """The ids, `marked` with BOS and EOS, each text's length, and how many spell a marker that stays text."""
+        strip = self._edges.strip
+        if any(isinstance(text, Passage) for text in texts):
+            return self._ids_of_passages(
+                [t if isinstance(t, Passage) else Passage(t, "", True) for t in texts]
+            )
+        return self._ids_of([strip(text, True, marked) for text in texts], marked)
+
+    def _ids_of_passages(self, passages: list[Passage]) -> tuple[np.ndarray, np.ndarray, int]:
+        """Each is encoded after its lead, since many tokenizers treat the start of a text in a way of their own."""
+        texts = [self._edges.strip(str(each), not each.lead, each.last) for each in passages]
+        ids, lengths, spelling = self._ids_of(
+            [p.lead + text for p, text in zip(passages, texts, strict=True)]
+        )
+        leads, lead_lengths, _ = self._ids_of([each.lead for each in passages])
+        wholes, parts = np.split(ids, np.cumsum(lengths)), []
+        for each, text, whole, lead in zip(
+            passages, texts, wholes, np.split(leads, np.cumsum(lead_lengths)), strict=False
+        ):
+            # A token may span the cut, where the text has no better place for one.
+            own = whole[len(lead) :] if np.array_equal(whole[: len(lead)], lead) else self._ids_of([text])[0]
+            marks = [] if each.lead else self.before, self.after if each.last else []
+            parts.append(joined([own], self.tokenizer.dtype, *marks)[0])
+        return *joined(parts, self.tokenizer.dtype), spelling
+
+    def _ids_of(self, texts: Sequence[str], marked: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
         marks = (self.before, self.after) if marked else ()
         if self.allowing:
             escaped = [self.excluded.escape(text) for text in texts]

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import lzma
@@ -36,6 +37,7 @@ SAVED = {
     "gzip, joined": halves(gzip.compress),
     "gzip, padded": lambda s: gzip.compress(s.encode("utf-16")) + bytes(512),
     "zstd, joined": halves(zstandard.compress),
+    "bzip2, joined": halves(bz2.compress),
     "xz": lambda s: lzma.compress(s.encode(), preset=0),
 }
 
@@ -43,7 +45,8 @@ SAVED = {
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_a_file_as_people_save_it_reads_as_the_clean_one(desk, save):
     assert desk.read("a.JSONL", save(JSONL), piece_bytes=256) == [{"text": t} for t in TEXTS]
-    assert desk.read("a.Txt", save(PLAIN), piece_bytes=256) == TEXTS
+    keys = {"format": "text"} if save is SAVED["blank lines"] else {}  # which may divide paragraphs
+    assert desk.read("a.Txt", save(PLAIN), piece_bytes=256, **keys) == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.ndjson", "a.jsonl.txt", "a.v1.2.jsonl", "part-00000"])
@@ -82,6 +85,11 @@ def test_appending_keeps_the_digests_of_earlier_spans(desk, end, ended):
     assert [read_piece(new, span, desk.store).digest for span in spans] == desk.digests(old, piece_bytes=500)
 
 
+def test_records_that_are_named_as_plain_text(desk):
+    assert desk.read("a.txt", JSONL) == [{"text": t} for t in TEXTS]
+    assert desk.read("a.txt", "id\ttext\n1\ta\n".encode("utf-16")) == [{"id": "1", "text": "a"}]
+
+
 def test_a_line_longer_than_many_pieces_is_read_once(desk):
     documents = ["a", "b" * 400_000, "c"]
     assert desk.read("a.txt", "\n".join(documents), piece_bytes=20_000) == documents
@@ -112,12 +120,15 @@ def test_an_older_encoding_needs_the_key(desk):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut off"),
         ("a.jsonl.zst", zstandard.compress(JSONL.encode())[:-9], "cut off"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-8] + bytes(8), "damaged gzip"),
-        ("a.csv", b"PK\x03\x04....", "save the sheet as CSV"),
+        ("a.csv", b"PK\x03\x04....", "Name it .zip, .xlsx"),
         ("a.parquet", b"version https://git-lfs.example/v1\noid sha256:00\n", "git lfs pull"),
         ("a.jsonl", b"<!DOCTYPE html>\n<html>", "web page"),
-        ("a.dat", PLAIN, "`format`"),
-        ("a.txt", JSONL, "`format: jsonl`"),
-        ("a.txt", "id\ttext\n1\ta\n".encode("utf-16"), "`format: tsv`"),
+        ("a.dat", b"\x01\0\0\0\0\x02\0\0" * 9, "`format`"),
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-9], "cut off"),
+        ("a.txt", "1\ta\n2\tb\n3\tc\n", "`format: tsv`"),
+        ("a.wet.txt", "WARC/1.0\r\nWARC-Type: warcinfo\r\n", "a web crawl"),
+        ("a.html", "<p>The harbour opens at dawn.</p>", "a web page"),
+        ("a.txt", "<!DOCTYPE html>\n<html>", "a web page"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
@@ -159,7 +170,7 @@ def test_memory_does_not_grow_with_a_streamed_file(desk, name, start, row, end):
     assert peaks[1] < peaks[0] + (4 << 20)
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress, lzma.compress])
+@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress, lzma.compress, bz2.compress])
 def test_no_later_part_of_a_joined_archive_is_lost(desk, pack):
     assert desk.read("a.txt", pack(b"one\n") + bytes(512) + pack(b"two\n") + bytes(4)) == ["one", "two"]
     with pytest.raises(ShardmillError, match="damaged"):

@@ -18,11 +18,13 @@ FORMATS = {
     "csv": "shardmill.sources.formats.table:Csv",
     "tsv": "shardmill.sources.formats.table:Tsv",
     "text": "shardmill.sources.formats.lines:TextLines",
+    "separated": "shardmill.sources.formats.text:Text",
     "document": "shardmill.sources.formats.lines:Document",
     "generated": "shardmill.sources.computed:Generated",
     # These read the copies that `cut` stores of a file that cannot be read by range.
     "jsonl-copy": "shardmill.sources.formats.lines:CopiedJsonLines",
     "text-copy": "shardmill.sources.formats.lines:CopiedTextLines",
+    "separated-copy": "shardmill.sources.formats.text:CopiedText",
     "rows-copy": "shardmill.sources.formats.base:CopiedRows",
 }
 

@@ -21,11 +21,13 @@ _COMPRESSIONS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x50\x2a\x4d\x18": "zstd",
     b"\xfd7zXZ\0": "xz",
+    **{b"BZh%d%b" % (level, block): "bzip2" for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P")},
 }
 
 
-def _blocks(file: InputFile, compression: str | None, size: int) -> Generator[bytes, None, None]:
+def raw_blocks(file: InputFile, compression: str | None, size: int) -> Generator[bytes, None, None]:
     """The decompressed bytes. The file is asked for `size` at a time."""
+    import bz2
     import lzma
 
     import zstandard
@@ -38,6 +40,8 @@ def _blocks(file: InputFile, compression: str | None, size: int) -> Generator[by
                 yield from _frames(stream, zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj)
             elif compression == "xz":
                 yield from _frames(stream, lzma.LZMADecompressor)
+            elif compression == "bzip2":
+                yield from _frames(stream, bz2.BZ2Decompressor)
             else:
                 read = (igzip.open(stream) if compression else stream).read
                 yield from iter(lambda: read(size), b"")
@@ -45,7 +49,9 @@ def _blocks(file: InputFile, compression: str | None, size: int) -> Generator[by
             raise ShardmillError(
                 f"{file.name} is cut off: its {compression} data ends early. Download or copy it again."
             ) from None
-        except (igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, lzma.LZMAError):  # type: ignore[misc]
+        except (OSError, isal_zlib.error, zstandard.ZstdError, lzma.LZMAError) as error:  # type: ignore[misc]
+            if getattr(error, "errno", None):  # from the disk, not from the decoder
+                raise
             raise ShardmillError(
                 f"{file.name} is a damaged {compression} file. Download or compress it again."
             ) from None
@@ -56,10 +62,15 @@ def _blocks(file: InputFile, compression: str | None, size: int) -> Generator[by
 def _frames(stream: BinaryIO, decompressor: Callable[[], Any]) -> Iterator[bytes]:
     """`zstandard.open` ends in silence at a cut-off file, and `lzma.open` at a padded or damaged later stream."""
     frame = None
-    while data := stream.read(1 << 10):  # which no codec turns into more than 32 MiB
+    while data := stream.read(1 << 10):  # which zstd turns into at most 32 MiB
         while data := data if frame else data.lstrip(b"\0"):
             frame = frame or decompressor()
-            yield frame.decompress(data)
+            if hasattr(frame, "needs_input"):  # bzip2 can turn it into a gigabyte
+                yield frame.decompress(data, BLOCK_BYTES)
+                while not (frame.needs_input or frame.eof):
+                    yield frame.decompress(b"", BLOCK_BYTES)
+            else:
+                yield frame.decompress(data)
             frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
     if frame:
         raise EOFError
@@ -102,7 +113,7 @@ def _head(file: InputFile, given: str | None) -> Head:
     with file.open() as stream:
         raw = stream.read(HEAD_BYTES)
     if compression := next((name for magic, name in _COMPRESSIONS.items() if raw.startswith(magic)), None):
-        with contextlib.closing(_blocks(file, compression, HEAD_BYTES)) as blocks:
+        with contextlib.closing(raw_blocks(file, compression, HEAD_BYTES)) as blocks:
             raw = next(_sized(blocks, HEAD_BYTES), b"")
     encoding = _encoding(raw, given)
     text = b"".join(_as_utf8([raw], encoding)).removeprefix(BOM)
@@ -111,10 +122,10 @@ def _head(file: InputFile, given: str | None) -> Head:
     return Head(raw, text, len(raw) < HEAD_BYTES, compression, encoding, cr_ends_lines)
 
 
-def text_blocks(file: InputFile, reading: Reading, size: int = 1 << 20) -> Iterator[bytes]:
+def text_blocks(file: InputFile, reading: Reading, size: int = 1 << 20) -> Generator[bytes, None, None]:
     """The text in blocks of exactly `size` bytes, but for the last, so cuts do not depend on a library."""
     head = head_of(file, reading)
-    raw = [head.raw] if head.whole else _blocks(file, head.compression, BLOCK_BYTES)
+    raw = [head.raw] if head.whole else raw_blocks(file, head.compression, BLOCK_BYTES)
     for number, block in enumerate(_sized(_as_utf8(raw, head.encoding), size)):
         text = block if number else block.removeprefix(BOM)
         yield text.replace(b"\r", b"\n") if head.cr_ends_lines else text

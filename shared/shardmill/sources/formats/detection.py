@@ -23,7 +23,16 @@ SUFFIXES = {
     "txt": "text",
     "text": "text",
 }
-COMPRESSED = ("gz", "gzip", "zst", "zstd", "xz")
+COMPRESSED = ("gz", "gzip", "zst", "zstd", "xz", "bz2")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", *WORKBOOKS)
+_PROSE = (".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex")
+_CODE = re.compile(
+    r".*\.(html?|xml|css|py|pyi|ipynb|sh|[ch](pp|c|xx)?|cs|cu|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs"
+    r"|sql|ya?ml|toml)"
+)
+# `train.pl` is Polish, and `corpus.cs` Czech.
+_CORPUS = re.compile(r"(corpus|train|valid|dev|test|.*\.[a-z]{2}-[a-z]{2})\.(cs|pl)")
 
 # Files that describe data, and that a tokenizer or `save_to_disk` leaves beside it.
 _DESCRIPTION = re.compile(
@@ -31,19 +40,14 @@ _DESCRIPTION = re.compile(
     | (dataset_infos?|dataset_dict|state|meta|metadata|manifest|config|generation_config)\.json
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json
     | (merges|vocab|requirements|checksums)\.txt | (md5|sha\d+)sums(\.txt)?
+    | licen[cs]e[-_.](mit|apache|bsd|cc)[\w.-]*
     | _success | _(common_)?metadata | _(started|committed)_\d+ | .*\.(crc|md5|sha\d+|png|jpe?g|gif|svg|model)""",
     re.VERBOSE,
 )
 # These come and go as programs run, so a release that counted them would change with no change of data.
 _TEMPORARY = re.compile(r"thumbs\.db|desktop\.ini|~\$.*|.*(~|\.lock|\.pyc)|cache-[0-9a-f]+(_\w+)?\.arrow")
 _PROGRAM = re.compile(r"makefile|.*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|jinja|log)")
-# The words that `datasets` knows splits by.
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-}
-_SPLIT_WORD = re.compile(rf"(?<![a-z ])({'|'.join(_SPLITS)})(?:set)?(?![a-z ])")
+_NOTES_SHEET = re.compile(r".*\.(xls[xmb]?|ods)/(read ?me|info|about|instructions|legend|metadata)\.csv")
 
 
 def uncompressed_name(name: str) -> str:
@@ -67,7 +71,7 @@ def is_temporary(name: str) -> bool:
 
 
 def is_description(name: str) -> bool:
-    return bool(_DESCRIPTION.fullmatch(_last(name)))
+    return bool(_DESCRIPTION.fullmatch(_last(name)) or _NOTES_SHEET.fullmatch(name.lower()))
 
 
 def is_side_file(name: str, format: str | None = None) -> bool:
@@ -76,21 +80,21 @@ def is_side_file(name: str, format: str | None = None) -> bool:
     return bool(program) or is_description(name) or is_temporary(name)
 
 
-def split_of(name: str) -> str | None:
-    """`train`, `validation` or `test`, if the file's name or else a folder above it says so."""
-    *folders, last = name.lower().split("/")
-    words = (
-        _SPLIT_WORD.findall(last)
-        or [found[1] for part in folders if (found := _SPLIT_WORD.fullmatch(part.removeprefix("split=")))][
-            -1:
-        ]
-    )
-    # `test_parser.py` is no split.
-    if not words or (
-        "." in last and not format_by_name(last) and not last.endswith((".raw", ".tokens", "*"))
-    ):
-        return None
-    return min((_SPLITS[word] for word in words), key=["train", "test", "validation"].index)
+def is_archive(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith(_ARCHIVES)
+
+
+def is_workbook(name: str) -> bool:
+    return _last(name).endswith(WORKBOOKS)
+
+
+def is_prose(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith(_PROSE)
+
+
+def is_code(name: str) -> bool:
+    last = uncompressed_name(_last(name))
+    return bool(_CODE.fullmatch(last)) and not _CORPUS.fullmatch(last)
 
 
 def is_cheap_to_cut(name: str) -> bool:
@@ -104,12 +108,22 @@ def _last(name: str) -> str:
 
 _COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNREADABLE = {
-    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save the sheet as CSV",
-    rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or plain text",
-    rb"BZh[1-9]1AY&SY": "compressed with bzip2. Decompress it, or use gzip, zstd or xz",
-    rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it",
+    rb"PK\x03\x04": "a zip archive or an Office file. Name it .zip, .xlsx or .ods if it is one, or save it as text",
+    rb"\xd0\xcf\x11\xe0": "an Office file. Name it .xls if it is a workbook, or save it as text",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Name it .tar",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it",
     rb"%PDF-\d": "a PDF. Extract its text first",
     rb"version https://git-lfs\S+\r?\noid ": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+_EXTRACT = "Extract its text into JSON Lines first"
+# Text that is mostly not meant to be trained. A `format` takes it as it is.
+_MARKUP = {
+    rb"WARC/\d\.\d+\r?\n": f"a web crawl (WARC or WET), whose headers would be trained. {_EXTRACT}",
+    rb"(?is)(<\?xml.{,200}?>\s*|<!--.{,2000}?-->\s*)*<(!doctype html|html|head|body)\b": "a web page, whose "
+    f"markup would be trained. {_EXTRACT}",
+    rb"<\?xml |<mediawiki ": f"XML, whose markup would be trained. {_EXTRACT}",
+    rb"\{\\rtf1": "an RTF file, whose markup would be trained. Save it as plain text",
+    rb"WEBVTT|\d+\r?\n[\d:,.]+ --> ": f"a subtitle file, whose times would be trained. {_EXTRACT}",
 }
 _TURNS = re.compile(
     rb'\[\s*\{\s*"(role|from)"|\[\s*\{\s*"(content|value)"\s*:\s*"(\\.|[^"\\])*"\s*,\s*"(role|from)"'
@@ -133,7 +147,9 @@ def sniff(file: InputFile, reading: Reading) -> str:
     name = reading.format or _by_content(file, head, named, reading)
     if name != "arrow":
         refuse_other_encoding(file, reading)
-    return name
+    if reading.separator and name in ("csv", "tsv"):
+        raise ShardmillError(f"{file.name} is a table, and `separator` is for plain text. Use `delimiter`.")
+    return "separated" if name == "text" and (reading.separator or not reading.format) else name
 
 
 def refuse_other_content(file: InputFile, reading: Reading) -> None:
@@ -148,21 +164,37 @@ def refuse_other_content(file: InputFile, reading: Reading) -> None:
 
 def _by_content(file: InputFile, head: Head, named: str | None, reading: Reading) -> str:
     start = head.text.lstrip()
-    if named in ("json", "jsonl") or (named is None and re.match(rb'\{\s*"|\[\s*[\[{"]|\Z', start)):
+    if named in ("json", "jsonl") or (
+        named is None and not is_prose(file.name) and re.match(rb'\{\s*"|\[\s*[\[{"]|\Z', start)
+    ):
         if re.match(rb"(?i)<(!doctype|html|\?xml)", start):
             raise ShardmillError(f"{file.name} is a web page, not JSON. Download the raw file.")
         return "json" if reading.records_at or not _is_json_lines(head, named) else "jsonl"
-    if named is None:
+    if named not in (None, "text"):
+        return str(named)
+    return "text" if reading.separator else _plain_text(file, head, named)
+
+
+def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
+    """The format of a file that is named as plain text, or as nothing known."""
+    as_it_is = "or set `format: document` to train on it as it is"
+    for pattern, what in _MARKUP.items():
+        if re.match(pattern, head.text.lstrip()) and not is_prose(file.name):
+            raise ShardmillError(f"{file.name} is {what}, {as_it_is}.")
+    if is_page(file.name):
+        raise ShardmillError(
+            f"{file.name} is a web page, whose markup would be trained. {_EXTRACT}, {as_it_is}."
+        )
+    if named is None and (file.among == "records" or is_code(file.name) or b"\0" in head.text):
         raise ShardmillError(
             f"{file.name} is in no known format. Set the source's `format` (`text` is a document a line, "
-            "`document` a document a file), or use a `path` that leaves it out."
+            "`document` a document a file), or leave it out with `ignore` or a narrower `path`."
         )
-    if named == "text" and (other := _disguised(head)):
-        raise ShardmillError(
-            f"{file.name} is named as plain text but looks like {other.upper()}. Set `format: {other}`, "
-            "or `format: text` to take each line as it is."
-        )
-    return named
+    return "text" if is_prose(file.name) else _disguised(file, head) or "text"
+
+
+def is_page(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith((".html", ".htm", ".xhtml"))
 
 
 def _is_json_lines(head: Head, named: str | None) -> bool:
@@ -183,9 +215,16 @@ def _is(kind: type, line: bytes) -> bool:
     return isinstance(parse(line), kind)
 
 
-def _disguised(head: Head) -> str | None:
-    lines = head.lines[:5]
-    if lines and all(line.startswith(b'{"') and _is(dict, line) for line in lines):
+def _disguised(file: InputFile, head: Head) -> str | None:
+    lines = head.lines[:50]
+    if lines and all(line.startswith(b'{"') and _is(dict, line) for line in lines[:5]):
         return "jsonl"
     # Excel's "Unicode Text" is a table.
-    return "tsv" if lines and b"\t" in lines[0] and _TEXT_COLUMN.search(lines[0]) else None
+    if lines and b"\t" in lines[0] and _TEXT_COLUMN.search(lines[0]):
+        return "tsv"
+    if len(lines) > 2 and len(tabs := {line.count(b"\t") for line in lines}) == 1 and tabs != {0}:
+        raise ShardmillError(
+            f"{file.name} has columns that are split by tabs. Set `format: tsv` to pick among them, "
+            "or `format: text` to train each line as it is."
+        )
+    return None

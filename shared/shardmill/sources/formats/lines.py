@@ -19,6 +19,12 @@ from shardmill.sources.formats.decoding import BOM, head_of, text_blocks, undeco
 OVERLAP_BYTES = 64 << 10
 
 
+def byte_spans(format: str, file: InputFile, reading: Reading) -> list[PieceRange]:
+    starts = range(0, file.size, reading.piece_bytes)
+    stops = [min(start + reading.piece_bytes, file.size) for start in starts]
+    return [PieceRange(format, a, b, b - a) for a, b in zip(starts, stops, strict=True)]
+
+
 class Lines(Format):
     unit: ClassVar[Literal["byte", "line"]] = "byte"
     name: ClassVar[str]
@@ -31,9 +37,7 @@ class Lines(Format):
     def cut(self, file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
         if not head_of(file, reading).by_range:
             return list(self._copy(file, reading, store))
-        starts = range(0, file.size, reading.piece_bytes)
-        stops = [min(start + reading.piece_bytes, file.size) for start in starts]
-        return [PieceRange(self.name, a, b, b - a) for a, b in zip(starts, stops, strict=True)]
+        return byte_spans(self.name, file, reading)
 
     def read(self, file: InputFile, span: PieceRange, store: Store) -> Piece:
         if span.blob:
@@ -122,7 +126,7 @@ class CopiedJsonLines(JsonLines):
 
 class TextLines(Lines):
     name = "text"
-    hint = "Each line is one document."
+    hint = "If the text is continuous, set `separator: none`."
 
     def records(self, lines: Iterable[bytes]) -> Iterator[tuple[int, Any]]:
         for row, line in enumerate(lines, 1):
@@ -144,7 +148,7 @@ class Document(Format):
     unit = "row"
 
     def cut(self, file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
-        hint = "With `format: text`, each line is a document."
+        hint = "With `separator: none` in place of `format`, a text may have any size."
         if head_of(file, reading).by_range:
             if file.size > MAX_RECORD_BYTES:
                 raise too_large(file, "as one document", hint)

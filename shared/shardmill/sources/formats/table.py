@@ -9,6 +9,7 @@ import csv
 import io
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -62,6 +63,7 @@ class _Guess(NamedTuple):
     header: _Row
     named: bool  # the header holds a known name
     regular: float  # the share of later rows that are as wide
+    headerless: bool  # the supposed header is a row like those below it
 
     @property
     def rank(self) -> tuple[bool, bool, int, float]:
@@ -87,6 +89,8 @@ def find_dialect(name: str, head: Head, reading: Reading, usual: str) -> TableDi
         return TableDialect(candidates[0], reading.quoted is not False, 1 if text.strip() else 0)
     best = max(guesses, key=lambda guess: guess.rank)
     rivals = [guess.dialect.delimiter for guess in guesses if guess.rank == best.rank]
+    if reading.header_row is None and best.headerless:
+        best = best._replace(dialect=replace(best.dialect, header_line=0))
     if len(best.header.cells) == 1:
         # Spreadsheets quote only their own delimiter, so in a lone column any other is text.
         return best.dialect if given else replace(best.dialect, delimiter=NO_DELIMITER)
@@ -94,7 +98,7 @@ def find_dialect(name: str, head: Head, reading: Reading, usual: str) -> TableDi
         raise ShardmillError(
             f"{name} can be split at {' or at '.join(map(repr, rivals))}. Set the source's `delimiter`."
         )
-    spaced = reading.header_row != 0 and all(cell.startswith(" ") for cell in best.header.cells[1:])
+    spaced = best.dialect.header_line != 0 and all(cell.startswith(" ") for cell in best.header.cells[1:])
     return replace(best.dialect, spaced=spaced and not best.header.cells[0].startswith(" "))
 
 
@@ -111,7 +115,43 @@ def _guess(text: str, delimiter: str, reading: Reading) -> _Guess | None:
     widths = [len(row.cells) == len(header.cells) for row in rows if row.line > header.line]
     regular = sum(widths) / len(widths) if widths else 1
     line = 0 if reading.header_row == 0 else header.line
-    return _Guess(replace(dialect, header_line=line), header, _is_named(header), regular)
+    below = [row.cells for row in rows if row.line > header.line and len(row.cells) == len(header.cells)]
+    headerless = bool(reading.column_names) or (not _is_named(header) and _is_like(header.cells, below))
+    return _Guess(replace(dialect, header_line=line), header, _is_named(header), regular, headerless)
+
+
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
+_SENTENCE = re.compile(r"\S+( \S+){5}|\S \S.*[.!]$|.{4}[。！，។।]")
+
+
+def _is_like(first: list[str], below: list[list[str]]) -> bool:
+    """Whether the first row holds values, by a vote of the columns."""
+    votes = 0
+    for number, (cell, *column) in enumerate(
+        zip(*(map(str.strip, row) for row in [first, *below]), strict=True)
+    ):
+        values = list(filter(None, column))
+        if not cell or not values:
+            continue
+        if all(map(_NUMBER.fullmatch, values)):
+            if not _NUMBER.fullmatch(cell):
+                return False
+            votes += 1
+        elif cell in values:
+            votes += 1
+        elif _SENTENCE.search(cell) or cell.endswith("?"):
+            # A survey's header is a question above answers.
+            questions = sum(value.endswith("?") for value in values)
+            votes += -1 if cell.endswith(("?", ":")) and not questions else 1
+        elif cell == str(number):  # as pandas names columns
+            return False
+        elif (
+            3 * len(cell) < statistics.median(map(len, values))
+            and len(cell.split()) <= 2
+            and cell[-1].isalnum()
+        ):
+            return False  # a name above texts
+    return votes > 0
 
 
 def _head_rows(text: str, dialect: TableDialect, count: int) -> list[_Row]:
@@ -201,8 +241,12 @@ class Csv(Format):
     def cut(self, file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
         limit = csv.field_size_limit(MAX_RECORD_BYTES)
         try:
-            dialect = find_dialect(file.name, head_of(file, reading), reading, self.delimiter)
-            return list(_copy(file, reading, dialect, store))
+            head = head_of(file, reading)
+            dialect = find_dialect(file.name, head, reading, self.delimiter)
+            try:
+                return list(_copy(file, reading, dialect, store, unproven=not _QUOTED_CELL.search(head.text)))
+            except _MarksAreText:
+                return list(_copy(file, reading, replace(dialect, quoted=False), store))
         finally:
             csv.field_size_limit(limit)
 
@@ -220,7 +264,25 @@ class Tsv(Csv):
     delimiter = "\t"
 
 
-def _copy(file: InputFile, reading: Reading, dialect: TableDialect, store: Store) -> Iterator[PieceRange]:
+_QUOTED_CELL = re.compile(rb'(?m)(^|\t)"[^\n]*"(\t|\r?$)|""')
+
+
+class _MarksAreText(Exception):
+    """A TSV's quotation marks turn out to enclose no cells."""
+
+
+def _merges_rows(cells: list[str]) -> bool:
+    """Whether a TSV's row spans lines that are each a whole row."""
+    lines = "\t".join(cells).split("\n")
+    whole = (line.count("\t") == len(cells) - 1 and line.partition("\t")[0].strip() for line in lines)
+    return len(lines) > 1 and len(cells) > 1 and all(whole)
+
+
+def _copy(
+    file: InputFile, reading: Reading, dialect: TableDialect, store: Store, unproven: bool = False
+) -> Iterator[PieceRange]:
+    """`unproven` means that no line of the head has a quoted cell."""
+    in_doubt = dialect.delimiter == "\t" and dialect.quoted and reading.quoted is None
     header: _Header | None = None
     texts: list[bytes] = []
     start = size = line = 0
@@ -232,8 +294,15 @@ def _copy(file: InputFile, reading: Reading, dialect: TableDialect, store: Store
     for line, row in _rows(file, reading, dialect):
         if line < dialect.header_line:
             continue
+        if in_doubt and (_merges_rows(row) if isinstance(row, list) else unproven and row.detail == _QUOTES):
+            if unproven:
+                raise _MarksAreText
+            raise ShardmillError(
+                f"{file.name}, line {line}: a quotation mark joins lines that look like rows of their own. Set "
+                "`quoted: false` if marks are plain text, or `quoted: true` if they enclose cells."
+            )
         if header is None and isinstance(row, list):
-            header = _Header(row if dialect.header_line else [""] * len(row), reading.pad_rows)
+            header = _Header(row if dialect.header_line else [""] * len(row), reading)
             if dialect.header_line:
                 continue
         texts.append(_json(line - start, header.fit(row) if header and isinstance(row, list) else row))
@@ -257,17 +326,18 @@ def _json(line: int, row: list[str] | Rejected) -> bytes:
 
 
 class _Header:
-    def __init__(self, cells: list[str], pad: bool) -> None:
+    def __init__(self, cells: list[str], reading: Reading) -> None:
         names = [cell.encode(errors="replace").decode().strip().strip("\ufeff") for cell in cells]
+        names[: len(reading.column_names)] = reading.column_names
         counts = Counter(names)
         # A repeated name would hide one of its columns, so neither keeps it.
         self.names = [
             name if name and counts[name] == 1 else f"{name or 'column'}_{number}"
             for number, name in enumerate(names, 1)
         ]
-        self._cells, self._width = cells, len(cells)
+        self._cells, self._width = cells + [""] * (len(names) - len(cells)), len(names)
         named = max((number for number, name in enumerate(names, 1) if name), default=len(names))
-        self._needed = 0 if pad else named
+        self._needed = 0 if reading.pad_rows else named
 
     def fit(self, cells: list[str]) -> list[str] | Rejected:
         width = self._width

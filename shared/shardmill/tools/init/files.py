@@ -1,10 +1,8 @@
-"""Which files make each source of a first recipe, and whether a line or a file is a document."""
+"""Which files make each source of a first recipe, and whether they are code."""
 
 import glob
-import itertools
 import os
 import re
-import statistics
 import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
@@ -14,10 +12,9 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
-from shardmill.sources.formats import detect_format
-from shardmill.sources.formats.decoding import head_of
-from shardmill.sources.formats.detection import format_by_name, split_of
+from shardmill.sources.formats.detection import format_by_name, is_code, is_page, is_prose
 from shardmill.sources.listing import list_path
+from shardmill.sources.splits import split_of
 
 # More files of one type in one folder than this are a corpus, whatever their names.
 SEPARATE_FILES = 8
@@ -89,74 +86,28 @@ def without_other_splits(arguments: Sequence[str], guesses: list[str]) -> list[s
     return [argument for argument in arguments if argument not in others]
 
 
+def validation_arguments(arguments: Sequence[str]) -> list[str]:
+    """Those that `without_other_splits` leaves out as a validation split."""
+    kept = without_other_splits(arguments, [])
+    return [each for each in arguments if each not in kept and split_of(Path(each).name) == "validation"]
+
+
 def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[str]) -> SourceSpec:
-    """With `format` if the files are documents, and with `ignore` for the splits that came along."""
-    files = _listed(spec, store)
-    if not spec.format and _are_mostly_prose_or_code(
-        files, _listed(spec.but(format="document"), store), spec
-    ):
-        guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
-        return spec.but(format="document")
-    splits = {file.name: split_of(file.name) for file in files}
-    others = sorted({split for split in splits.values() if split and split != "train"})
-    if others and (training := [file for file in files if splits[file.name] not in others]):
-        names = listed([file for file, split in splits.items() if split in others], 3)
-        guesses.append(f"`{name}` leaves out {names}, named like a test or validation split.")
-        spec, files = spec.but(ignore=tuple(others)), training
-    if not spec.format and files and all(format_by_name(file.name) == "text" for file in files):
-        detect_format(files[0], spec.reading)  # it refuses a table or JSON that is named .txt
-        if _are_documents(files, spec):
-            guesses.append(f"`{name}` is read as a document a file. `--format text` makes each line one.")
-            return spec.but(format="document")
-        guesses.append(f"`{name}` is read as a document a line. `--format document` makes each file one.")
-    return spec
+    """With `format` if the files are code. How prose and plain text are divided is left to the build."""
+    if spec.format:
+        return spec
+    files, every = _listed(spec, store), _listed(spec.but(format="document"), store)
+    documents = [file for file in every if is_code(file.name) or is_prose(file.name)]
+    known = [file for file in files if format_by_name(file.name)]
+    code = [file for file in documents if is_code(file.name)]
+    # By size too, since a script may lie beside data, and a settings file among code.
+    if len(documents) <= len(known) or sum(f.size for f in documents) <= sum(f.size for f in known):
+        return spec
+    if not (code or known) or 2 * sum(is_page(file.name) for file in code) > len(documents):
+        return spec
+    guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
+    return spec.but(format="document")
 
 
 def _listed(spec: SourceSpec, store: Store) -> list[InputFile]:
     return [file for path in spec.path for file in list_path(path, spec, store).files]
-
-
-_PROSE_OR_CODE = re.compile(
-    r".*\.(md|markdown|mdx|rst|adoc|org|tex|html?|xml|css|py|pyi|ipynb|sh|[ch](pp|c|xx)?|cs|cu|go|rs|java|kt|scala"
-    r"|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs|sql|ya?ml|toml)"
-)
-
-
-def _are_mostly_prose_or_code(data: list[InputFile], every: list[InputFile], spec: SourceSpec) -> bool:
-    """By size, since a script may lie beside data, and a settings file among code."""
-    documents = [file for file in every if _PROSE_OR_CODE.fullmatch(file.name.lower())]
-    known = [file for file in data if format_by_name(file.name)]
-    if len(documents) <= len(known):
-        return False
-    return sum(file.size for file in documents) > sum(file.size for file in known)
-
-
-FILES_SEEN = 20
-LINES_OF_AN_ARTICLE = 200
-WRAPPED_WIDTH = 120
-LARGEST_BOOK = 8 << 20
-_PART = re.compile(r"(?<![a-z])(part|shard|chunk|split|corpus|train|lines|sentences)(?![a-z])|\d-of-\d")
-
-
-def _are_documents(files: list[InputFile], spec: SourceSpec) -> bool:
-    """Whether .txt files are articles or books, and not lists of texts with one on each line."""
-    if max(file.size for file in files) > LARGEST_BOOK:
-        return False
-    seen = files[:: max(1, len(files) // FILES_SEEN)]
-    heads = [head_of(file, spec.reading).text.decode(errors="replace").splitlines() for file in seen]
-    if 2 * sum(map(_is_wrapped, heads)) > len(heads):
-        return True
-    if len(files) == 1 or all(_PART.search(file.name.rpartition("/")[2].lower()) for file in seen):
-        return False
-    has_paragraphs = statistics.median(lines.count("") / (len(lines) or 1) for lines in heads) > 0.1
-    return has_paragraphs or statistics.median(map(len, heads)) <= LINES_OF_AN_ARTICLE
-
-
-def _is_wrapped(lines: list[str]) -> bool:
-    """Whether sentences run on from line to line, in paragraphs."""
-    pairs = [(line, after) for line, after in itertools.pairwise(lines) if line and after]
-    running = sum(
-        WRAPPED_WIDTH / 3 < len(line) <= WRAPPED_WIDTH and line[-1] not in ".!?" and after[0].islower()
-        for line, after in pairs
-    )
-    return "" in lines and 2 * running > len(pairs)

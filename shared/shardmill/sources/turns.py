@@ -1,0 +1,89 @@
+"""A file with one turn in each record, read as one conversation in each record.
+
+A conversation's turns may lie anywhere in the file, so they are gathered in a temporary database on disk.
+"""
+
+import contextlib
+import itertools
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from shardmill.base.errors import Rejected, ShardmillError
+
+_ID = re.compile(r"(conversation|conv|chat|session|dialog|dialogue|thread)[_ ]?id|conversation")
+_SPEAKER = re.compile(r"role|from|speaker|sender|author")
+_TEXT = re.compile(r"content|value|text|message")
+_SIDE = re.compile(r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model")
+_POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn(_?id)?|position|seq|sequence|order")
+_TIME = re.compile(r"timestamp|time|created(_?at)?|sent_?at|ts")
+_PARENT = re.compile(r"parent(_?message)?_?id")
+
+
+def _column(record: dict[str, Any], name: re.Pattern[str]) -> str | None:
+    return next((key for key in record if name.fullmatch(key.strip().lower())), None)
+
+
+def conversation_column(record: Any) -> str | None:
+    """The column that names the conversation, if the record is plainly one turn of a chat with a model."""
+    if not isinstance(record, dict) or not _column(record, _TEXT):
+        return None
+    speakers = (value for key, value in record.items() if _SPEAKER.fullmatch(key.strip().lower()))
+    is_turn = any(_SIDE.fullmatch(str(speaker).strip().lower()) for speaker in speakers)
+    return _column(record, _ID) if is_turn else None
+
+
+def conversations(records: Iterable[Any], column: str, file: str) -> Iterator[bytes]:
+    """Each as JSON, in the order of their first turns."""
+    with contextlib.closing(sqlite3.connect("")) as database:
+        database.execute("CREATE TABLE turns (id TEXT, turn BLOB)")
+        database.executemany("INSERT INTO turns VALUES (?, ?)", _keyed(records, column, file))
+        rows = database.execute(
+            "SELECT min(rowid) OVER (PARTITION BY id), rowid, turn FROM turns ORDER BY 1, 2"
+        )
+        for _, group in itertools.groupby(rows, key=lambda row: row[0]):
+            yield orjson.dumps(_conversation([orjson.loads(row[2]) for row in group], file))
+
+
+def _keyed(records: Iterable[Any], column: str, file: str) -> Iterator[tuple[str, bytes]]:
+    for number, record in enumerate(records, 1):
+        if isinstance(record, dict) and record.get(column) not in (None, ""):
+            yield str(record[column]), orjson.dumps(record, default=str)
+            continue
+        fault = f"is broken ({record.detail})" if isinstance(record, Rejected) else f"has no `{column}`"
+        raise ShardmillError(
+            f"{file} has one turn in each record, and record {number:,} {fault}, so some conversation would "
+            "lack a turn. Mend it, or set `turns_by: false` to take each record alone."
+        )
+
+
+def _conversation(turns: list[dict[str, Any]], file: str) -> dict[str, Any]:
+    """What all the turns agree on, such as `split` or `license`, becomes a column of the conversation."""
+    first = turns[0]
+    if parent := _column(first, _PARENT):
+        parents = [str(turn[parent]) for turn in turns if turn.get(parent)]
+        if len(set(parents)) < len(parents):
+            raise ShardmillError(
+                f"{file} holds trees: two turns have one `{parent}`. Write each path as a list of `messages`."
+            )
+    for column in filter(None, [_column(first, _TIME), _column(first, _POSITION)]):
+        places = [_place(turn.get(column)) for turn in turns]
+        if {type(place) for place in places} in ({float}, {str}):
+            turns = [turns[at] for at in sorted(range(len(turns)), key=places.__getitem__)]
+    shared = {
+        key: value
+        for key, value in first.items()
+        if not any(name.fullmatch(key.strip().lower()) for name in (_SPEAKER, _TEXT))
+        and all(turn.get(key) == value for turn in turns)
+    }
+    return shared | {"messages": [{k: v for k, v in turn.items() if k not in shared} for turn in turns]}
+
+
+def _place(value: Any) -> Any:
+    """A number or an ISO date, which can be sorted. Else None."""
+    with contextlib.suppress(TypeError, ValueError):
+        return float(value)
+    return value if isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:", value) else None
