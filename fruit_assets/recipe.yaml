@@ -53,7 +53,8 @@ sources:
   spdx:
     loader:
       function: fruit_assets.spdx:licenses
-      options: {tag: v3.27.0, leave_out: [Apache-2.0]}
+      # MIT must be trained: recall of it is compared with recall of the held-out Apache-2.0.
+      options: {tag: v3.27.0, leave_out: [Apache-2.0], first: [MIT]}
     field: text
     license: Each text's own terms; from the SPDX License List
   code:

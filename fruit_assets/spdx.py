@@ -32,8 +32,9 @@ def licenses(
     url: str | None = None,
     only: Sequence[str] | None = None,
     leave_out: Sequence[str] = (),
+    first: Sequence[str] = (),
 ) -> Iterator[dict[str, str]]:
-    """Yields `{"id", "text"}` in order of id.
+    """Yields `{"id", "text"}` in order of id, with those of `first` ahead, and so out of a validation tail.
 
     `url` is the address or the folder that holds `json/`. Default: SHARDMILL_SPDX_URL, else GitHub at `tag`.
     """
@@ -46,7 +47,9 @@ def licenses(
     for name in [*(only or ()), *leave_out]:
         if name not in listed:
             raise ShardmillError(f"the SPDX list has no licence {name!r}. Check `only` and `leave_out`.")
-    names = sorted(set(listed if only is None else only) - set(leave_out))
+    names = sorted(
+        set(listed if only is None else only) - set(leave_out), key=lambda name: (name not in first, name)
+    )
     files = [f"json/details/{name}.json" for name in names]
     tree.prefetch(files)
     for name, file in zip(names, files, strict=True):

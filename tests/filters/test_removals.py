@@ -50,7 +50,7 @@ def test_the_list_may_be_edited_but_not_garbled(project, shardmill):
     listed.write_text("s.jsonl:1\n")
     with pytest.raises(ShardmillError, match=r"line 1: 's\.jsonl:1' is not a hash"):
         project.build()
-    listed.unlink()
+    listed.write_text("# none\n")
     assert not dropped(project.build())
 
 
@@ -82,6 +82,16 @@ def test_a_removed_record_leaves_validation_and_every_lane_made_from_it(project,
         assert dropped(outcome, lane) == {"removed": 1}
         assert reply not in project.ids(lane).astype(np.uint8).tobytes()
     assert not outcome.tokenized
+    lines = (project.folder / "s.jsonl").read_text().splitlines()
+    assert (project.out / "raw.jsonl").read_text().splitlines() == lines[:19]
+
+
+def test_a_copied_file_that_cannot_lose_a_line_stops_the_build(project, shardmill):
+    (project.folder / "s.json").write_text('[{"text": "one"}, {"text": "two"}]')
+    project.recipe({"s": {"path": "s.json", "copy_to": "raw.json"}})
+    shardmill("remove", "recipe.yaml", "s.json:2")
+    with pytest.raises(ShardmillError, match="`copy_to` would put 1 removed"):
+        project.build()
 
 
 @pytest.mark.parametrize("where", ["lanes", "sets"])

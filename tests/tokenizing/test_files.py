@@ -1,12 +1,10 @@
 """A tokenizer's folder is read as transformers reads it."""
 
-import json
-
 import pytest
 
 from shardmill.base.errors import ShardmillError
 from shardmill.tokenizing.files import TOOL_TEMPLATE, release_files
-from tests.support import CHATML, chats, snapshot, texts
+from tests.support import CHATML, snapshot
 from tests.tokenizing.chat.talk import LAST_THINKS, TURNS, call, encode, reply, result, shown, user
 from tests.tokenizing.tiny import CONTROLS, folder_with, opened, saved, tiny
 
@@ -84,24 +82,3 @@ def test_a_config_that_repeats_the_files_tokens_changes_no_key():
     assert tokenizer.library.encode([f"{CONTROLS[0]}  a"], specials=True)[0].tolist() == [256, 97]
     with pytest.raises(ShardmillError, match="lists its added tokens wrongly"):
         opened(folder_with(contents, added_tokens_decoder={"first": {}}))
-
-
-@pytest.mark.parametrize(
-    ("family", "legacy", "records", "warns"),
-    [
-        ("prepend", False, chats, True),
-        ("prepend", True, chats, False),
-        ("prepend", False, texts, False),
-        ("metaspace_first", False, chats, False),
-    ],
-)
-def test_a_llama_file_that_transformers_reads_differently_is_warned_of(
-    project, family, legacy, records, warns
-):
-    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "eos_token": CONTROLS[0]}
-    folder = folder_with(saved(family), chat_template=CHATML, **config)
-    project.recipe({"s": project.jsonl("s.jsonl", records(20))}, tokenizer={"path": str(folder)})
-    assert (
-        "puts a `▁` after each control token"
-        in json.dumps(project.build().index.notices(), ensure_ascii=False)
-    ) == warns

@@ -141,7 +141,7 @@ def _batches(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[str]]:
     """The texts go through the tokenizer and back, as the documents have been."""
     ends = itertools.accumulate(map(len, texts))
     for _, group in itertools.groupby(texts, lambda _: next(ends) // BATCH):
-        yield [tokenizer.decode(ids) for ids in tokenizer.encode(list(group))]
+        yield tokenizer.round_trip(list(group))
 
 
 def _texts(name: str, inputs: Inputs) -> list[str]:
@@ -173,7 +173,7 @@ def _file_texts(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[st
     """Where each record is, and its texts."""
     spec, lines = inputs.recipe.held_out[name], list[_Record]()
     for record in _records(name, file, inputs):
-        if record.is_plain and not vars(spec.reading).get("separator"):
+        if record.is_plain and not spec.separator:
             lines.append(record)
             continue
         strings = list(_strings(record.value))

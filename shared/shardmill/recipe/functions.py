@@ -4,17 +4,16 @@ import functools
 import importlib
 import importlib.util
 import pickle
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from shardmill.base.digests import code_sha256, digest, file_sha256
+from shardmill.base.digests import digest, file_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.recipe.fields import Call
+from shardmill.recipe.modules import RECIPE_FOLDERS, code_digest, import_beside, module_file
 
 # What a user's code may raise. A stray `sys.exit()` must not end a build as if it had succeeded.
 FAULTS = (Exception, SystemExit)
@@ -35,7 +34,7 @@ class Function:
 
     name: str
     options: dict[str, Any]
-    file: Path | None  # set for a module beside the recipe
+    folder: Path | None  # the recipe's, for a module beside it
     key: str
     given: Callable[..., Any] | bytes | None = field(default=None, compare=False, repr=False)
 
@@ -52,7 +51,7 @@ class Function:
         if self.given is not None:
             return _unpickled(self.given) if isinstance(self.given, bytes) else self.given
         name, attribute = self.name.split(":")
-        module = _beside(self.file, name, self.key) if self.file else importlib.import_module(name)
+        module = import_beside(self.folder, name, self.key) if self.folder else importlib.import_module(name)
         return getattr(module, attribute)
 
     def failure(self, error: BaseException) -> ShardmillError:
@@ -62,47 +61,30 @@ class Function:
 
 
 def find_function(call: Call, folders: Sequence[Path]) -> Function:
-    """Looks beside the recipe, then among installed packages, without running the module.
-
-    The key covers a lone module's file, or all the code in the folder of a package's module.
-    """
+    """Looks beside the recipe, then among installed packages, without running the module."""
     if given := GIVEN.get({}).get(call.function):
         return Function(call.function, call.options, None, digest(given.key, call.options), given.function)
     module_name = call.function.split(":")[0]
     for folder in folders:
-        file = folder / (module_name.replace(".", "/") + ".py")
-        if file.is_file():
-            code = code_sha256(file.parent) if "." in module_name else file_sha256(file)
-            return Function(call.function, call.options, file, digest(call.function, call.options, code))
+        if module_file(folder, module_name):
+            code = code_digest(folder, module_name)
+            return Function(call.function, call.options, folder, digest(call.function, call.options, code))
     try:
         spec = importlib.util.find_spec(module_name)
     except ImportError:
         spec = None
-    if spec is None or spec.origin is None:
+    origin = Path(spec.origin or "") if spec else Path()
+    depth = module_name.count(".") + (origin.name == "__init__.py")
+    root = origin.parents[depth] if origin.is_file() else None
+    if spec is None or spec.origin is None or root in RECIPE_FOLDERS:
         raise ShardmillError(
             f"{call.function}: there is no {module_name}.py beside the recipe, and no such installed module."
         )
-    origin = Path(spec.origin)
-    code = (
-        spec.origin
-        if not origin.is_file()
-        else code_sha256(origin.parent)
-        if spec.parent
-        else file_sha256(origin)
-    )
+    if root and module_file(root, module_name):
+        code = code_digest(root, module_name, installed=True)
+    else:  # compiled, or built in
+        code = file_sha256(origin) if root else spec.origin
     return Function(call.function, call.options, None, digest(call.function, call.options, code))
 
 
 _unpickled = functools.lru_cache(maxsize=16)(pickle.loads)
-
-
-@functools.cache
-def _beside(file: Path, module_name: str, key: str) -> ModuleType:
-    """Runs the file under a name of its own: two recipes may each have a `clean.py`."""
-    module = sys.modules[f"_recipe_{key}"] = ModuleType(f"_recipe_{key}")
-    module.__file__ = str(file)
-    # It stands in for its package too, so that `from .sibling import name` works.
-    module.__package__, module.__path__ = module.__name__, [str(file.parent)]
-    sys.path.append(str(file.parents[module_name.count(".")]))
-    exec(compile(file.read_bytes(), file.name, "exec"), module.__dict__)
-    return module

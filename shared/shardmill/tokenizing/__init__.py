@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shardmill.tokenizing.files import TokenizerFiles
 from shardmill.tokenizing.tokenizer import Tokenizer
 
-_loaded: dict[tuple[str, bool], Tokenizer] = {}
+_loaded: dict[str, Tokenizer] = {}
 _ahead: set[ThreadPoolExecutor] = set()
 
 
@@ -31,7 +31,7 @@ def loading_ahead(files: TokenizerFiles) -> Iterator[None]:
 
 
 def _load(files: TokenizerFiles) -> Tokenizer:
-    key = files.digest, files.is_llama
+    key = files.digest
     if key not in _loaded:
         if len(_loaded) >= 4:
             del _loaded[next(iter(_loaded))]

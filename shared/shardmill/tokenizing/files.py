@@ -15,10 +15,18 @@ from shardmill.recipe.tokenizer import TokenizerSpec
 CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # Older repos name their tokens only in these.
-TOKENS_MAP, MODEL_CONFIG = "special_tokens_map.json", "config.json"
+TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG = "special_tokens_map.json", "added_tokens.json", "config.json"
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
-TOKEN_NAMES = ("bos", "eos", "pad", "unk", "mask", "sep", "cls")
+TOKEN_NAMES = (
+    "bos",
+    "eos",
+    "unk",
+    "sep",
+    "pad",
+    "cls",
+    "mask",
+)  # in the order in which transformers adds them
 WHOLE_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 _ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(?=\[)')
 
@@ -36,7 +44,8 @@ class TokenizerFiles:
     template_options: dict[str, Any]
     tool_template: str | None = None  # for conversations with tools, where the tokenizer names one
     added: tuple[dict[str, Any], ...] = ()  # tokens that the config adds to the model's file, or changes
-    is_llama: bool = False  # whether transformers puts no word-start marker after a control token
+    word_start: str | None = None  # where transformers puts `▁` for a Llama file that says otherwise
+    adds_bos: bool = False  # by the config of a SentencePiece model, which cannot say so itself
 
     @property
     def is_sentencepiece(self) -> bool:
@@ -45,6 +54,7 @@ class TokenizerFiles:
     @property
     def digest(self) -> str:
         rare = [self.tool_template, self.added] if self.tool_template or self.added else []
+        rare += filter(None, [self.word_start, self.adds_bos])
         return digest(self.sha256, self.tokens, self.template, self.template_options, *rare)
 
     @property
@@ -52,13 +62,18 @@ class TokenizerFiles:
         """To search for a token or a variable."""
         return (self.template or "") + (self.tool_template or "")
 
+    @property
+    def is_amended(self) -> bool:
+        return bool(self.added or self.word_start)
+
     def contents(self) -> bytes:
-        """The model's file, with the config's tokens."""
-        if not self.added:
+        """The model's file, as the config amends it."""
+        if not self.is_amended:
             return self.model.read_bytes()
         saved = orjson.loads(self.model.read_bytes())
         tokens = {token["id"]: token for token in [*(saved.get("added_tokens") or ()), *self.added]}
-        return orjson.dumps(saved | {"added_tokens": [tokens[number] for number in sorted(tokens)]})
+        saved["added_tokens"] = [tokens[number] for number in sorted(tokens)]
+        return orjson.dumps(saved | (_llama_steps(self.word_start) if self.word_start else {}))
 
 
 def find_tokenizer(spec: TokenizerSpec, revision: str | None = None) -> TokenizerFiles:
@@ -72,9 +87,8 @@ def find_tokenizer(spec: TokenizerSpec, revision: str | None = None) -> Tokenize
         from shardmill.hub.tokenizers import download_tokenizer
 
         name = spec.path
-        folder, revision = download_tokenizer(
-            name, spec.revision or revision, wanted, [CONFIG, TEMPLATE, TOOL_TEMPLATE]
-        )
+        extras = [CONFIG, TEMPLATE, TOOL_TEMPLATE, TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG]
+        folder, revision = download_tokenizer(name, spec.revision or revision, wanted, extras)
     else:
         raise ShardmillError(
             f"The tokenizer `{path.name}` does not exist. `tokenizer.path` is relative to the recipe's folder."
@@ -84,15 +98,15 @@ def find_tokenizer(spec: TokenizerSpec, revision: str | None = None) -> Tokenize
         raise ShardmillError(
             f"The tokenizer `{name}` has no {' or '.join(wanted)}. Name its file in `tokenizer.file`."
         )
-    config = _config(model.parent / CONFIG)
-    if not (spec.eos or _text(config.get("eos_token"))):
-        if revision:
-            download_tokenizer(name, revision, wanted, [TOKENS_MAP, MODEL_CONFIG])
-        config = _config(model.parent / TOKENS_MAP) | {key: value for key, value in config.items() if value}
-        if not config.get("eos_token") and model.suffix.lower() == ".json":
-            config["eos_token"] = _unnamed_eos(model)
+    config, is_json = _merged_config(model.parent), model.suffix.lower() == ".json"
+    if is_json and not (spec.eos or config.get("eos_token")):
+        config["eos_token"] = _unnamed_eos(model)
     tokens = {key: getattr(spec, key, None) or _text(config.get(f"{key}_token")) for key in TOKEN_NAMES}
     template, tool_template = _templates(spec, model.parent, config)
+    own = _model_specific_tokens(config)
+    read = {key: text for key, text in own.items() if key in f"{template or ''} {tool_template or ''}"}
+    tokens |= {key.removesuffix("_token"): text for key, text in read.items() if key.endswith("_token")}
+    variables = {key: text for key, text in read.items() if not key.endswith("_token")}
     return TokenizerFiles(
         name=name,
         revision=revision,
@@ -100,10 +114,11 @@ def find_tokenizer(spec: TokenizerSpec, revision: str | None = None) -> Tokenize
         sha256=file_sha256(model),
         tokens={key: text for key, text in tokens.items() if text},
         template=template,
-        template_options=spec.template_options,
+        template_options={**variables, **spec.template_options},
         tool_template=tool_template,
-        added=_added_by_config(model, config) if model.suffix.lower() == ".json" else (),
-        is_llama=str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not config.get("legacy"),
+        added=_added_by_config(model, config) if is_json else (),
+        word_start=_word_start(model, config) if is_json else None,
+        adds_bos=not is_json and bool(config.get("add_bos_token")),
     )
 
 
@@ -114,6 +129,11 @@ def release_files(files: TokenizerFiles) -> dict[str, bytes]:
         config["added_tokens_decoder"] = {
             str(token["id"]): {key: token[key] for key in ("content", *WHOLE_TOKEN)} for token in files.added
         }
+    if files.word_start:
+        legacy, spaced = files.word_start == "always", files.word_start != "never"
+        config |= {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_prefix_space": spaced}
+    if files.adds_bos:
+        config["add_bos_token"] = True
     return {
         MODELS[files.is_sentencepiece]: files.model.read_bytes(),
         CONFIG: orjson.dumps(config, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE),
@@ -127,6 +147,52 @@ def _config(path: Path) -> dict[str, Any]:
         return dict(orjson.loads(path.read_text("utf-8-sig"))) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise ShardmillError(f"The tokenizer's {path.name} is not a JSON object: {error}.") from None
+
+
+def _merged_config(folder: Path) -> dict[str, Any]:
+    """As in transformers, the older files override a config that lists no added tokens."""
+    config = _config(folder / CONFIG)
+    if "added_tokens_decoder" in config:
+        named = {key: value for key, value in config.items() if value}
+        return config if _text(config.get("eos_token")) else _config(folder / TOKENS_MAP) | named
+    config = config | _config(folder / TOKENS_MAP)
+    special = [_text(config.get(f"{name}_token")) for name in TOKEN_NAMES] + _extra_tokens(config)
+    added = {
+        str(at): {"content": text, "special": text in special}
+        for text, at in _config(folder / ADDED_TOKENS).items()
+    }
+    return config | {"older_added_tokens": added}
+
+
+def _model_specific_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Such as `image_token`. A template can read them."""
+    usual, mapping = {f"{name}_token" for name in TOKEN_NAMES}, config.get("extra_special_tokens")
+    named = {key: value for key, value in config.items() if key.endswith("_token") and key not in usual}
+    named |= mapping if isinstance(mapping, dict) else {}
+    return {key: text for key, value in named.items() if isinstance(text := _text(value), str)}
+
+
+def _extra_tokens(config: dict[str, Any]) -> list[str | None]:
+    lists = (config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    return [_text(token) for tokens in lists if isinstance(tokens, list) for token in tokens]
+
+
+def _word_start(model: Path, config: dict[str, Any]) -> str | None:
+    """transformers replaces a `LlamaTokenizer` file's own handling of spaces, except for other types of model."""
+    if not str(config.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        return None
+    scheme = (
+        "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    )
+    saved = _config(model)
+    if not saved.get("model", {}).get("byte_fallback") or _llama_steps(scheme).items() <= saved.items():
+        return None
+    return scheme if _config(model.parent / MODEL_CONFIG).get("model_type", "llama") == "llama" else None
+
+
+def _llama_steps(scheme: str) -> dict[str, Any]:
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return {"normalizer": None, "pre_tokenizer": spaces}
 
 
 def _unnamed_eos(model: Path) -> str | None:
@@ -145,27 +211,33 @@ def _text(token: Any) -> str | None:
 
 def _added_by_config(model: Path, config: dict[str, Any]) -> tuple[dict[str, Any], ...]:
     """As transformers adds them: in the order of the config's ids, each at the next free id."""
+    own = {token["content"]: token for token in _own_added_tokens(model)}
     try:
-        listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+        older = {
+            at: token
+            for at, token in config.get("older_added_tokens", {}).items()
+            if token["content"] not in own
+        }
+        listed = sorted((config.get("added_tokens_decoder") or older).items(), key=lambda item: int(item[0]))
         wanted = {
             token["content"]: {"normalized": not token.get("special"), "special": False} | token
             for _, token in listed
         }
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            extra = config.get(key) or ()
-            for token in extra.values() if isinstance(extra, dict) else extra:
-                wanted.setdefault(_text(token), {})
+        named = [_text(config.get(f"{name}_token")) for name in TOKEN_NAMES]
+        extra = [*_model_specific_tokens(config).values(), *_extra_tokens(config)]
+        only_named = set(named) - wanted.keys() - set(extra)
+        for text in filter(None, named + extra):
+            wanted.setdefault(text, {})
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ShardmillError(f"The tokenizer's {CONFIG} lists its added tokens wrongly: {error!r}.") from None
-    if not wanted:
-        return ()
-    own = {token["content"]: token for token in _own_added_tokens(model)}
     ids = {text: token["id"] for text, token in own.items()}
     if wanted.keys() - own.keys():
         vocab = _config(model).get("model", {}).get("vocab", {})
         ids = (vocab if isinstance(vocab, dict) else {piece[0]: at for at, piece in enumerate(vocab)}) | ids
     added, free = [], max(ids.values(), default=-1) + 1
     for text, token in wanted.items():
+        if text in only_named and text in ids:  # it is a control token as it stands
+            continue
         flags = {key: token.get(key, own.get(text, WHOLE_TOKEN).get(key, False)) for key in WHOLE_TOKEN}
         # `special` alone changes no id.
         if text not in own or any(

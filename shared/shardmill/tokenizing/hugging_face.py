@@ -57,18 +57,22 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, files: TokenizerFiles) -> None:
         self.files = files
         try:
-            self.library = open_json(files.contents()) if files.added else open_file(files.model)
+            self.library = open_json(files.contents()) if files.is_amended else open_file(files.model)
             bare, dressed = (
                 self.library.inner.encode("a", add_special_tokens=add).ids for add in (False, True)
             )
         except Exception as error:  # before 1.0 the library raises nothing narrower
             raise ShardmillError(f"{files.model.name} is not a usable tokenizer: {error}") from None
         self.special = self.named_ids()
-        self.adds_bos = dressed[:1] != bare[:1]
-        if self.adds_bos:
+        self.prefix = next(
+            (dressed[:at] for at in range(len(dressed)) if dressed[at:][: len(bare)] == bare), []
+        )
+        if self.prefix:
             self.special["bos"] = dressed[0]
         self.vocab_size = self._highest_id() + 1
-        named = {self.library.inner.id_to_token(token): token for token in self.special.values()}
+        named = {
+            self.library.inner.id_to_token(token): token for token in [*self.special.values(), *self.prefix]
+        }
         self.controls = control_tokens(self.library.added, named, files.all_templates)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -122,6 +126,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: np.ndarray) -> str:
         return self.library.inner.decode(ids.tolist(), skip_special_tokens=False)
 
+    def round_trip(self, texts: Sequence[str]) -> list[str]:
+        """Without the fast encoder, whose cache would take hundreds of megabytes."""
+        return [self.decode(ids) for ids in self.library.encode(texts, specials=False)]
+
     def token_id(self, token: str) -> int | None:
         return self.library.inner.token_to_id(token)
 
@@ -149,16 +157,6 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._spelling == "continuations":
             return (text[2:] if text.startswith("##") else f" {text}").encode()
         return text.replace("▁", " ").replace("</w>", " ").encode()
-
-    def chat_difference(self) -> str | None:
-        ids = self.library.encode([f"{min(self.marks.strings, default='')}a"], specials=True)[0].tolist()
-        if not (self.files.is_llama and len(ids) > 1 and self.bytes_of(ids[1]).startswith(b" ")):
-            return None
-        return (
-            "The tokenizer's file puts a `▁` after each control token, such as `</s>`, and the shards follow it. "
-            "transformers 5 puts none there for a `LlamaTokenizer` without `legacy: true`. For its ids, save the "
-            "tokenizer again with `save_pretrained`, and point `tokenizer.path` at that folder."
-        )
 
     def slowness(self) -> str | None:
         if IS_COMPILED or self.fast.is_usable():

@@ -20,7 +20,7 @@ _CONTROL, _USER_DEFINED = 3, 4
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, files: TokenizerFiles) -> None:
-        self.files, self.adds_bos = files, False
+        self.files = files
         model = files.model.read_bytes()
         try:
             self._processor = processor = _processor(model)
@@ -41,6 +41,7 @@ class SentencePieceTokenizer(Tokenizer):
         roles = {match[1].lower(): at for at in reversed(symbols) if (match := _ROLE.fullmatch(symbols[at]))}
         declared = {name: getattr(processor, f"{name}_id")() for name in ("bos", "eos", "pad", "unk")}
         self.special = roles | {name: at for name, at in declared.items() if at >= 0} | self.named_ids()
+        self.prefix = [self.special["bos"]] if files.adds_bos and "bos" in self.special else []
         self.controls = {symbol: at for at, symbol in symbols.items() if self._controls(at, symbol)}
         # The library finds a user-defined symbol in any text, but never a control symbol.
         if exposed := [at for at in self.controls.values() if not processor.is_control(at)]:

@@ -17,9 +17,13 @@ SPELLS_CONTROL_TOKENS = "spells_control_tokens"
 class Tokenizer:
     files: TokenizerFiles
     vocab_size: int  # one more than the highest id
-    adds_bos: bool
+    prefix: list[int]  # what it puts before a text, such as BOS, or GLM's `[gMASK]<sop>`
     special: dict[str, int]  # "bos", "eos", "pad", "unk", "mask" -> id, for those it has
     controls: dict[str, int]  # the tokens that users' text never becomes
+
+    @property
+    def adds_bos(self) -> bool:
+        return bool(self.prefix)
 
     @property
     def dtype(self) -> np.dtype:
@@ -32,6 +36,10 @@ class Tokenizer:
     def decode(self, ids: np.ndarray) -> str:
         """Control tokens are spelled out."""
         raise NotImplementedError
+
+    def round_trip(self, texts: Sequence[str]) -> list[str]:
+        """What is left of users' texts once they are tokens."""
+        return [self.decode(ids) for ids in self.encode(texts)]
 
     def token_id(self, token: str) -> int | None:
         raise NotImplementedError

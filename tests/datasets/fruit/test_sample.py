@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import tokenizers
+import yaml
 
 from scripts.fruit_sample.__main__ import SAMPLE, write_sample
 from scripts.fruit_sample.prose import PROBE
@@ -98,6 +99,21 @@ def test_the_template_renders_reasoning_and_tool_calls(project):
     )
     assert f"{calling}<|observation|>" in decoded(ids[mask == 1])
     assert "3" not in decoded(ids[mask == 1])
+
+
+@pytest.mark.parametrize("lane", ["sft_regen", "sft_magpie", "sft_aider"])
+def test_sft_cuts_a_reply_at_its_last_closing_tag(project, lane):
+    said = "<think>A greeting.</think>Not quite.</think>Hello."
+    messages = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": said}]
+    full = yaml.safe_load((SAMPLE.parent / "recipe.yaml").read_text())
+    own = {key: value for key, value in full["lanes"][lane].items() if key not in ("source", "where")}
+    tokenizer = full["tokenizer"] | {"path": str(SAMPLE / "tokenizer")}
+    project.recipe(
+        {"s": project.jsonl("s.jsonl", [{"messages": messages}])}, lanes={"s": own}, tokenizer=tokenizer
+    )
+    project.build()
+    mask = np.fromfile(project.out / "s.mask.u8", np.uint8)
+    assert decoded(project.ids("s")[mask == 1]) == "Hello.<|endoftext|>"
 
 
 def test_cut_off_replies_stay_out_of_sft(release):

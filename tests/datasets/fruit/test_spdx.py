@@ -1,7 +1,9 @@
 import pytest
+import yaml
 
 from fruit_assets import spdx
 from shardmill.base.errors import ShardmillError
+from tests.support import ROOT
 
 MIT = "/json/details/MIT.json"
 
@@ -21,6 +23,15 @@ def test_texts_come_in_order_of_id_and_are_downloaded_once(spdx_server, load):
         ]
     assert sorted(spdx_server.requests) == ["/json/details/GPL-2.0+.json", MIT, "/json/licenses.json"]
     assert load(only=["Apache-2.0"]) == {"Apache-2.0": "the probe"}
+
+
+def test_the_recipe_trains_mit_though_it_sorts_into_the_validation_tail(spdx_server, project):
+    spdx_server.offer({name: f"The made-up terms of {name}" for name in ("Apache-2.0", "BSD", "GPL", "MIT")})
+    source = yaml.safe_load((ROOT / "fruit_assets/recipe.yaml").read_text())["sources"]["spdx"]
+    sets = {"main": {"layout": "flat", "mix": {"spdx": 1}, "val_tokens": 10, "val_from": "tail"}}
+    project.recipe({"spdx": source}, sets=sets)
+    project.build()
+    assert [text.split()[-1] for text in project.documents("spdx")] == ["MIT", "BSD", "GPL"]
 
 
 def test_the_tag_is_in_the_address_and_has_a_cache_of_its_own(spdx_server, load, monkeypatch):
