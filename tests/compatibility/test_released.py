@@ -1,6 +1,7 @@
 """What a released commit stored and offered still opens and runs. `format_1.tar.xz` is from b5b99d4."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -32,6 +33,9 @@ class Frozen:
 def frozen(request, project, shardmill):
     with tarfile.open(request.param) as archive:
         archive.extractall(project.folder, filter="data")
+    # The upgrade step in CHANGELOG.md, for a set that cuts over 1% of a lane.
+    recipe = project.path.read_text()
+    project.path.write_text(re.sub(r"(    layout: (flat|packed)\n)", r"\1    long: cut\n", recipe))
     return Frozen(project, shardmill)
 
 

@@ -11,7 +11,7 @@ from shardmill.sources.pieces import READING_VERSION
 from tests.support import chats, texts
 
 KNOWN = {
-    "versions": [2, 3, 1, 1, 1],
+    "versions": [2, 4, 2, 1, 2],
     "flat": ["af710ede", "69a806c6", "b62ced07", "5e57154b"],
     "packed": ["f99dfa74"],
     "rows": ["7c5ee790"],
@@ -21,7 +21,7 @@ KNOWN = {
 def test_output_is_what_these_versions_have_always_given(project):
     sources = {"web": project.jsonl("web.jsonl", texts(300)), "talk": project.jsonl("talk.jsonl", chats(200))}
     sets = {
-        "flat": {"layout": "flat", "val_tokens": 100, "mix": {"web": 0.5, "talk": 0.5}},
+        "flat": {"layout": "flat", "val_tokens": 100, "val_from": "tail", "mix": {"web": 0.5, "talk": 0.5}},
         "packed": {
             "layout": "packed",
             "folder": "p",

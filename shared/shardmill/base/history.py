@@ -94,6 +94,7 @@ def _renamed(old: PinnedSet, had: dict[str, set[int]], new: PinnedSet, has: dict
         shards=rename(old.shards),
         corpora=tuple(rename(dict.fromkeys(old.corpora))),
         validation=rename(old.validation),
+        validation_rules=rename(old.validation_rules),
         suspended=rename(old.suspended),
     )
 
@@ -146,19 +147,21 @@ def _validation_changes(name: str, old: PinnedSet, new: PinnedSet) -> Iterator[s
         if now == before or lane not in old.lanes:  # a lane that joins has never been trained on
             continue
         if now and now == waiting:
-            yield f"Set `{name}`: {split} is again as it was before a source went missing."
+            yield f"Set `{name}`: {split} is whole again."
             continue
-        if lane in new.suspended:
-            cause = "an optional source is missing. It will return with the source"
-        elif old.validation_size != new.validation_size:
+        lost, added = len(set(before) - set(now)), len(set(now) - set(before))
+        places = [[pin.split(":")[:3] for pin in each.validation.get(lane, ())] for each in (old, new)]
+        if old.validation_size != new.validation_size:
             cause = "its size did"
-        elif not now or not before:
+        elif old.validation_rules.get(lane) != new.validation_rules.get(lane):
+            cause = "the recipe chooses it in another way"
+        elif lane not in new.lanes:
             cause = "the set's lanes did"
-        elif lost := len(set(before) - set(now)):
-            cause = (
-                f"{lost:,} of its {len(before):,} documents are no longer in the lane, as after an edit or a new "
-                "seed, cap, filter or tokenizer. Documents that may have been trained on take their place"
-            )
+        elif places[0] == places[1]:
+            cause = "its records have other tokens"
+        elif lane in new.suspended and lost:
+            cause = f"{lost:,} of its {len(before):,} documents are no longer in the lane. They may return"
+            cause += f", and {added:,} that were never trained on stand in" * bool(added)
         else:
             cause = "its documents did"
         yield (

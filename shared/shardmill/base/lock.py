@@ -67,13 +67,15 @@ class PinnedSet(Model):
     # "lane/" and a name of the layout's choice, for each shard ever made -> its index.
     shards: dict[str, int] = {}
     validation_size: int = 0
-    # lane -> "file:piece:document:hash" of each validation document.
+    # lane -> "file:piece:document:row:hash" of each validation document. Formats 1 and 2 lack the row.
     validation: dict[str, tuple[str, ...]] = {}
+    # lane -> how they were chosen. A lane that is not here has the split of format 1 or 2.
+    validation_rules: dict[str, str] = _since_format_2({})
     # A digest of the options that shape a mixture -> the last batch that each full shard could draw from.
     horizons: dict[str, tuple[int, ...]] = {}
     # "lane/batch" of each corpus, in the order of their coming.
     corpora: tuple[str, ...] = _since_format_2(())
-    # lane -> the validation documents that it will have again when a missing source returns.
+    # lane -> the validation documents that it first had, for as long as some of them are missing.
     suspended: dict[str, tuple[str, ...]] = _since_format_2({})
     # Batches below this were planned under format 1. They keep its rules, and so their bytes.
     old_batches: int = _since_format_2(0)

@@ -1,28 +1,33 @@
 """One pass from pinned inputs to planned sets and their index. What is done with the units is the caller's choice."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.history import carried_over
-from shardmill.base.lock import Lock, PinnedLane, PinnedSet, hash_of
+from shardmill.base.lock import Lock, PinnedLane, PinnedSet
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.lanes.held_out import HeldOutMatcher, make_matcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.near import near_filter
 from shardmill.lanes.piece import encoder_for, jobs_of
-from shardmill.lanes.validation import ExcludedDocuments, ValidationDocument
+from shardmill.lanes.removing import without_removed
+from shardmill.lanes.selection import Selection
+from shardmill.lanes.splits import Split, choose_splits
+from shardmill.lanes.validation import ValidationDocument
 from shardmill.layouts import LAYOUTS, layout_of
-from shardmill.layouts.base import Planning
+from shardmill.layouts.base import Placed, Planning
 from shardmill.layouts.shards import Placement, Unit
 from shardmill.recipe.model import Recipe
+from shardmill.recipe.sets import SetSpec
 from shardmill.release.index import (
     TOKENIZER_FOLDER,
     HeldOutRecord,
@@ -50,9 +55,9 @@ class ReleasePlanner:
         self.matchers = {matcher.name: matcher for matcher in matchers if matcher}
         self._jobs: dict[str, dict[str, Job]] = {}
         self.plannings: dict[str, Planning] = {}
+        self.selections: dict[str, Selection] = {}
+        self._placed: dict[str, Placed] = {}
         self._layouts = {name: LAYOUTS[spec.layout](name, spec) for name, spec in self.recipe.sets.items()}
-        self._linkable: dict[str, object] = {}
-        self._files = {extent.pin.id: extent for extents in inputs.extents.values() for extent in extents}
         outlines = {name: PinnedSet(**self._outline(name)) for name in self._layouts}
         self._previous = carried_over(inputs.lock, inputs.new_lock(outlines, {})) if inputs.lock.sets else {}
 
@@ -67,7 +72,7 @@ class ReleasePlanner:
             for name, spec in self.recipe.sets.items()
             if lane in spec.weights
         ]
-        return max(lanes or [self._open(lane, False)], key=lambda each: each.wanted or math.inf)
+        return max(lanes or [self._open(lane, None)], key=lambda each: each.wanted or math.inf)
 
     def planning(self, name: str, emit: Emit = _ignore) -> Planning:
         """A set that its layout has accepted. No lane is started."""
@@ -78,25 +83,54 @@ class ReleasePlanner:
 
     def plan(self, emit: Emit) -> dict[str, SetRecord]:
         """Tokenizes what the sets need, and emits their units. The records still lack their shards."""
-        self._pick_validation(emit)
-        if self.inputs.lock.sets and any(map(self._searched, self._layouts)):
+        splits = self._choose_splits(emit)
+        if any(self._searched(name, own) for name, own in splits.items()):
             # The search read further than a build from the new lock will, which must not show in the release.
-            self._previous = {name: self._with_picks(name) for name in self._layouts}
-            for extent in self._files.values():
+            self._previous = {name: self._with_splits(name, own) for name, own in splits.items()}
+            for extent in itertools.chain(*self.inputs.extents.values()):
                 extent.taken.clear()
-            self._pick_validation(emit)
+            splits = self._choose_splits(emit)
+        linkable: dict[str, Any] = {}
         for name, planning in self.plannings.items():
-            own, others = self._kept_out(name)
-            planning.excluded = ExcludedDocuments.of(own, others, map(hash_of, planning.awaited()))
-            planning.near = near_filter(self.recipe, name, own)
-            self._layouts[name].plan(planning)
+            own = splits[name] | {
+                lane: split
+                for lane in planning.weights.keys() - planning.lanes.keys()
+                if (split := splits[self._home(name, lane)].get(self.recipe.target(lane)))
+            }
+            self.selections[name] = selection = Selection(
+                name,
+                planning.lanes,
+                planning.weights,
+                own,
+                self._kept_out(name, splits),
+                planning.previous,
+                self.inputs,
+            )
+            self._placed[name] = placed = self._layouts[name].plan(planning, selection, linkable)
+            linkable = placed.linkable | linkable
+            for note in placed.notes:
+                self.inputs.notices.add(note.subject, note.kind, note.text, note.quiet)
         return {name: self._record(name) for name in self._layouts}
 
     def lock(self) -> Lock:
-        sets = {name: each.pinned().but(**self._outline(name)) for name, each in self.plannings.items()}
+        sets = {name: self._pinned(name) for name in self._layouts}
         return self.inputs.new_lock(sets, {name: matcher.blob for name, matcher in self.matchers.items()})
 
-    def _pick_validation(self, emit: Emit) -> None:
+    def _pinned(self, name: str) -> PinnedSet:
+        previous, selection, placed = self.plannings[name].previous, self.selections[name], self._placed[name]
+        batches = max(extent.pin.batch for extent in itertools.chain(*self.inputs.extents.values())) + 1
+        own = {lane: split for lane, split in selection.splits.items() if not self.recipe.lanes[lane].link}
+        return self._with_splits(name, own).but(
+            **self._outline(name),
+            shards=placed.shards,
+            # A missing lane changes the mixture's shape, and its return changes it back.
+            horizons=(previous.horizons if self.inputs.missing else {}) | placed.horizons,
+            corpora=selection.corpus_order,
+            # The numbers of removed batches are used again.
+            old_batches=previous.old_batches if self.inputs.missing else min(previous.old_batches, batches),
+        )
+
+    def _choose_splits(self, emit: Emit) -> dict[str, dict[str, Split]]:
         self.plannings = {name: self.planning(name, emit) for name in self._layouts}
         self._progress.stage("Tokenizing")
         started: set[str] = set()
@@ -105,21 +139,28 @@ class ReleasePlanner:
                 if lane.name not in started:  # a later set finds the pieces that an earlier one stored
                     lane.start()
             started |= planning.lanes.keys()
-        for name, planning in self.plannings.items():
-            planning.validation = self._layouts[name].pick_validation(planning)
-            if not planning.validation:
-                planning.suspended = {}
+        return {
+            name: choose_splits(name, each.lanes, each.weights, each.previous, self.inputs)
+            for name, each in self.plannings.items()
+        }
 
-    def _searched(self, name: str) -> bool:
+    def _searched(self, name: str, splits: dict[str, Split]) -> bool:
         """Whether a set that reads only what it needs had to look for validation documents."""
-        planning = self.plannings[name]
-        return self._layouts[name].seeded and planning.pinned().validation != planning.previous.validation
+        previous = self.plannings[name].previous
+        changed = self._with_splits(name, splits).validation != previous.validation
+        return changed and self.recipe.sets[name].reads_on_demand
 
-    def _with_picks(self, name: str) -> PinnedSet:
-        planning = self.plannings[name]
-        new = planning.pinned()
-        return planning.previous.but(
-            validation=new.validation, validation_size=new.validation_size, suspended=new.suspended
+    def _with_splits(self, name: str, splits: dict[str, Split]) -> PinnedSet:
+        present = self.plannings[name].lanes
+        return self.plannings[name].previous.but(
+            validation_size=self.recipe.sets[name].validation_size,
+            validation={
+                lane: tuple(pick.pin for pick in split.picks)
+                for lane, split in splits.items()
+                if lane in present
+            },
+            validation_rules={lane: split.rule for lane, split in splits.items() if split.rule},
+            suspended={lane: split.original for lane, split in splits.items() if split.original},
         )
 
     def _outline(self, name: str) -> dict[str, Any]:
@@ -128,7 +169,7 @@ class ReleasePlanner:
         for lane in spec.weights:
             own = self.recipe.lanes[lane]
             options = own.model_dump(
-                mode="json", exclude_defaults=True, exclude={"source", "link", "max_tokens"}
+                mode="json", exclude_defaults=True, exclude={"source", "link", "max_tokens", "repeat"}
             )
             lanes[lane] = PinnedLane(
                 sources=self.recipe.sources_of(lane), options=digest(options, bool(own.link))[:8]
@@ -137,17 +178,18 @@ class ReleasePlanner:
 
     def piece_keys(self) -> list[str]:
         lanes = [lane for planning in self.plannings.values() for lane in planning.lanes.values()]
-        stored = (planning.stored for planning in self.plannings.values())
-        return sorted({part.key for lane in lanes for part in lane}.union(*stored))
+        stored = (placed.stored for placed in self._placed.values())
+        return sorted({part.key for lane in lanes for part in lane.parts}.union(*stored))
 
-    def _open(self, lane: str, seeded: bool) -> Lane:
+    def _open(self, lane: str, spec: SetSpec | None) -> Lane:
         if lane not in self._jobs:
-            self._jobs[lane] = jobs = jobs_of(lane, self.inputs)
-            is_chat = any(job.kind == "chat" and job.options.template == "chat" for job in jobs.values())
-            if is_chat and (difference := load_tokenizer(self.inputs.tokenizer).chat_difference()):
-                self.inputs.notices.add("", "differs_from_transformers", difference)
+            self._jobs[lane] = jobs_of(lane, self.inputs)
+        jobs = {
+            source: replace(job, split_at=spec.split_at) if spec and job.kind == "chat" else job
+            for source, job in self._jobs[lane].items()
+        }
         matchers = [self.matchers[name] for name in self.recipe.held_out_of(lane) if name in self.matchers]
-        return Lane(lane, self._jobs[lane], matchers, self.inputs, self._workers, self._progress, seeded)
+        return Lane(lane, jobs, matchers, self.inputs, self._workers, self._progress, spec)
 
     def _prepared(
         self, name: str, weights: dict[str, float | None], lanes: list[str], emit: Emit
@@ -156,18 +198,14 @@ class ReleasePlanner:
         planning = Planning(
             recipe=self.recipe,
             store=self.inputs.store,
-            lanes={lane: self._open(lane, layout.seeded) for lane in lanes},
+            lanes={lane: self._open(lane, layout.spec) for lane in lanes},
             tokenizer=self.tokenizer,
             weights=weights,
             previous=self._previous.get(name, PinnedSet()),
-            files=self._files,
-            missing={pin.id for pins in self.inputs.missing.values() for pin in pins},
             workers=self._workers,
-            notices=self.inputs.notices,
             emit=functools.partial(emit, name),
-            linkable=self._linkable,
-            dedup=layout.spec.dedup != "none",
         )
+        _check_id_width(name, layout.spec, self.inputs)
         layout.prepare(planning)
         return planning
 
@@ -198,42 +236,56 @@ class ReleasePlanner:
             n for n, spec in self.recipe.sets.items() if spec.layout == layout and target in spec.weights
         )
 
-    def _validation(self, name: str) -> list[ValidationDocument]:
-        homes = {self.recipe.target(lane): self._home(name, lane) for lane in self.plannings[name].weights}
-        return [
-            pick for lane, home in homes.items() for pick in self.plannings[home].validation.get(lane, [])
-        ]
-
-    def _kept_out(self, name: str) -> tuple[list[ValidationDocument], list[ValidationDocument]]:
+    def _kept_out(
+        self, name: str, splits: dict[str, dict[str, Split]]
+    ) -> tuple[list[ValidationDocument], list[ValidationDocument]]:
         """The validation documents of the set, and of the sets that it excludes."""
+
+        def validation(each: str) -> list[ValidationDocument]:
+            homes = {
+                self.recipe.target(lane): self._home(each, lane) for lane in self.plannings[each].weights
+            }
+            found = (splits[home].get(lane) for lane, home in homes.items())
+            return [pick for split in found if split for pick in split.picks]
+
         # A link cannot drop documents, so the set that it leads to drops them on its behalf.
         served = {
             n for n, p in self.plannings.items() if any(self._home(n, lane) == name for lane in p.weights)
         }
         excluded = {other for each in served for other in self.recipe.sets[each].exclude_validation_of}
-        own, others = (
-            [pick for each in sets for pick in self._validation(each)] for sets in (served, excluded)
-        )
+        own, others = ([pick for each in sets for pick in validation(each)] for sets in (served, excluded))
         return own, others
 
     def _record(self, name: str) -> SetRecord:
-        planning, lanes = self.plannings[name], {}
+        planning, placed, lanes = self.plannings[name], self._placed[name], {}
         for lane_name, weight in planning.weights.items():
             lane = self.plannings[self._home(name, lane_name)].lanes[self.recipe.target(lane_name)]
-            jobs = self._jobs[lane.name]
+            jobs = lane.jobs
             lanes[lane_name] = LaneRecord(
                 kind=lane.kind,
                 sources=tuple(jobs),
-                weight=weight,
+                weight=placed.weights.get(lane_name, weight),
+                repeat=1 if weight else lane.spec.repeat,
                 link=self.recipe.lanes[lane_name].link,
                 withheld=lane.spec.withhold,
                 dedup=lane.spec.dedup != "none",
+                continuous=tuple(sorted({part.file for part in lane.parts if part.continuous})),
                 mask_rules=getattr(encoder_for(next(iter(jobs.values()))), "rules", None),
                 account=lane.close(),
                 funnel=lane.funnel(),
             )
         return SetRecord(
-            name=name, spec=self.recipe.sets[name], lanes=lanes, shards=(), details=planning.details
+            name=name, spec=self.recipe.sets[name], lanes=lanes, shards=(), details=placed.details
+        )
+
+
+def _check_id_width(name: str, spec: SetSpec, inputs: Inputs) -> None:
+    """The tokenizer's ids count, since an embedding may be larger."""
+    if (highest := load_tokenizer(inputs.tokenizer).vocab_size - 1) >> 8 * spec.id_bytes:
+        fix = "Remove `dtype`" if hasattr(spec, "dtype") else "Use the `flat` or `packed` layout"
+        raise ShardmillError(
+            f"`sets.{name}` holds uint16 ids, up to 65,535, but the tokenizer's highest is {highest:,}. "
+            f"{fix}, or use a smaller tokenizer."
         )
 
 
@@ -289,7 +341,7 @@ def other_files(planner: ReleasePlanner) -> dict[str, bytes]:
                     f"`sources.{name}.copy_to` needs a source of one file, and a path of its own."
                 )
             with found[0].open() as stream:
-                files[path] = stream.read(extents[-1].pin.size)
+                files[path] = without_removed(stream.read(extents[-1].pin.size), name, found[0], inputs)
     return files
 
 

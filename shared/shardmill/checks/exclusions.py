@@ -27,6 +27,7 @@ class DocumentHashes:
     hashes: list[np.ndarray] = field(default_factory=list)
     spans: list[np.ndarray] = field(default_factory=list)  # of a validation shard
     lanes: list[np.ndarray] = field(default_factory=list)
+    places: list[np.ndarray] = field(default_factory=list)
 
 
 def places(spans: np.ndarray) -> np.ndarray:
@@ -88,12 +89,16 @@ class Exclusions:
         if record.details.get("cuts_compared"):
             hashed |= np.array([record.lanes[lane].kind == "chat" for lane in shard.lanes])[spans["lane"]]
         yield from self.removed.check(file, block, hashed)
+        for number, lane in enumerate(shard.lanes):  # a text may repeat a passage
+            if files := record.lanes[lane].continuous:
+                hashed &= (spans["lane"] != number) | ~np.isin(spans["file"], files)
         if not keeps_all:
             hashed &= is_in(spans["length"], self.lengths)
         hashes = hashes_of(block.ids, block.starts[hashed], block.stops[hashed])
         if keeps_all:
             hashed_documents.hashes.append(hashes)
             hashed_documents.lanes.append(spans["lane"][hashed])
+            hashed_documents.places.append(places(spans[hashed]))
         for name, held in self.held_out.items():
             yield from _check_held_out(folder, name, held, shard, block)
         if not training:
@@ -151,12 +156,19 @@ class Duplicates:
             for name, lane in record.lanes.items()
             if (across or lane.dedup) and not lane.account.repeated
         }
+        self._parts = {
+            name: SeenHashes() for name in self._seen if getattr(record.lanes[name].account, "extra_parts", 0)
+        }
 
     def check(self, shard: ShardRecord, hashed_documents: DocumentHashes) -> Iterator[Finding]:
         if hashed_documents.hashes:
             hashes, lanes = np.concatenate(hashed_documents.hashes), np.concatenate(hashed_documents.lanes)
+            records = np.concatenate(hashed_documents.places)
             for number, lane in enumerate(shard.lanes):
-                if lane in self._seen and (count := int(self._seen[lane].add(hashes[lanes == number]).sum())):
+                own = hashes[lanes == number]
+                if lane in self._parts:  # two equal parts of one conversation count once
+                    own = own[~self._parts[lane].add(own ^ records[lanes == number])]
+                if lane in self._seen and (count := int(self._seen[lane].add(own).sum())):
                     message = f"repeats {count:,} documents of `{lane}`"
                     yield Finding("exclusions", shard.files["ids"], message, shard=shard.index)
 

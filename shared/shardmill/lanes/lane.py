@@ -1,5 +1,6 @@
 """A lane as one set reads it: its pieces, tokenized on demand, less what the lane's own rules drop."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from shardmill.base.lock import PinnedPiece
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.lanes.account import EXAMPLES_PER_LANE, Example, LaneAccount, OpenAccount
+from shardmill.lanes.fitting import Fit
 from shardmill.lanes.funnel import Funnel
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
@@ -19,10 +21,12 @@ from shardmill.lanes.parts import LanePiece, TableCache
 from shardmill.lanes.prefetch import Prefetcher, TokenizedPiece
 from shardmill.lanes.screening import Screening
 from shardmill.recipe.lane import Kind
+from shardmill.recipe.sets import SetSpec
 from shardmill.sources.pinning import locked_mismatch
 
 # With this many records read and over half of them broken, there is no point in reading on.
 HOPELESS_AFTER = 1000
+MOST_LOST = 0.01  # of a lane's trained tokens, to long conversations, unless the recipe says what to do
 
 
 class Lane:
@@ -34,25 +38,36 @@ class Lane:
         inputs: Inputs,
         workers: Workers,
         progress: Progress,
-        seeded: bool,
+        layout: SetSpec | None,
     ) -> None:
         self.name, self.spec, self.account = name, inputs.recipe.lanes[name], OpenAccount()
         self.kind: Kind = next(iter(jobs.values())).kind
-        self.seeded = seeded or self.spec.max_tokens is not None
+        self.seeded = bool(layout and layout.packs_rows) or self.spec.max_tokens is not None
+        self._layout = layout
+        self._fit = Fit(layout.width) if layout and layout.width and self.kind == "chat" else None
+        self._trained = self._too_long = 0  # trained tokens, and those of them that lie past the width
         # How many tokens the layout expects to take, or None for all. It only steers the look-ahead.
         self.wanted: float | None = None
         self._inputs, self._progress = inputs, progress
         extents = [extent for source in jobs for extent in inputs.extents[source]]
         extents.sort(key=lambda extent: extent.pin.batch)
-        self._extents = extents
-        order = slots(extents, inputs.recipe.seed if self.seeded else None, inputs.store, workers)
-        self._prefetcher = Prefetcher(order, jobs, matchers, inputs.store, workers, takes_all=not self.seeded)
+        self.extents = [extent for extent in extents if extent.source != self.spec.validation]
+        # The lane's own validation source comes first, so that its documents are the originals of any copies.
+        order = itertools.chain(
+            slots([e for e in extents if e.source == self.spec.validation], None, inputs.store, workers),
+            slots(self.extents, inputs.recipe.seed if self.seeded else None, inputs.store, workers),
+        )
+        takes_all = self.spec.max_tokens is None and not (layout and layout.reads_on_demand)
+        self._prefetcher = Prefetcher(order, jobs, matchers, self._fit, inputs.store, workers, takes_all)
         self._parts: list[LanePiece] = []
+        self._validation_parts: list[LanePiece] = []
         self._tables = TableCache(inputs.store)
         self.jobs, self._screening = (
             jobs,
             Screening(name, next(iter(jobs.values())).filters, matchers, inputs),
         )
+        # What each source gave under the lane's own rules, before a cap or a set drops any.
+        self.supply: dict[str, Counter[str]] = {source: Counter() for source in jobs}
         self._taken = 0
         self._ended = False
         self._records: Counter[str] = Counter()
@@ -62,14 +77,14 @@ class Lane:
 
     @property
     def last_batch(self) -> int:
-        return self._extents[-1].pin.batch
+        return self.extents[-1].pin.batch
 
     def fraction_read(self) -> float:
         """An estimate, from the sizes of the files, until the lane has ended."""
         if self._ended:
             return 1.0
         taken = Counter(part.file for part in self._parts)
-        pins = [extent.pin for extent in self._extents]
+        pins = [extent.pin for extent in self.extents]
         read = sum((pin.size - pin.start) * taken[pin.id] / pin.piece_count for pin in pins if taken[pin.id])
         return read / sum(pin.size - pin.start for pin in pins)
 
@@ -88,13 +103,19 @@ class Lane:
         """Every pass yields the same parts. A piece is tokenized when the first pass reaches it."""
         position = 0
         while position < len(self._parts) or self._advance():
-            yield self._parts[position]
-            position += 1
+            if position < len(self._parts):
+                yield self._parts[position]
+                position += 1
+
+    def validation_parts(self) -> list[LanePiece]:
+        """Those of the lane's own validation source."""
+        next(iter(self), None)
+        return self._validation_parts
 
     @property
     def parts(self) -> list[LanePiece]:
         """Those that have been read."""
-        return self._parts
+        return self._validation_parts + self._parts
 
     def close(self) -> LaneAccount:
         self._end()
@@ -111,7 +132,7 @@ class Lane:
 
     def funnel(self) -> Funnel:
         """Call it once the set is planned."""
-        return self._screening.funnel(self._parts, self.jobs)
+        return self._screening.funnel(self.parts, self.jobs)
 
     def _still_wanted(self) -> float | None:
         limits = [limit for limit in (self.wanted, self.spec.max_tokens) if limit is not None]
@@ -133,24 +154,74 @@ class Lane:
             self._inputs.store,
             self.account,
             self._tables,
+            extent.continuous,
+            next(iter(self.jobs[extent.source].groups), None),
+            self._fit,
         )
         self._tables.get(stored.key, table)
         self._screening.apply(part, stored.summary)
-        indexes, table = part.kept() if len(part.removed) else (np.arange(len(table)), table)
-        totals = self._taken + np.cumsum(table["length"], dtype=np.int64)
-        self._taken = int(totals[-1]) if len(totals) else self._taken
-        self._parts.append(part)
         self._progress.piece_done(
             self.name,
             (part.file, part.piece),
             stored.slot.span.size,
-            int(stored.table["length"].sum()),
+            int(table["length"].sum()),
             stored.fresh,
         )
-        if self.spec.max_tokens and self._taken >= self.spec.max_tokens:
-            part.drop(indexes[totals > self.spec.max_tokens], "over_cap")
+        tokens = int(part.kept()[1]["length"].sum())
+        self.supply[extent.source].update(records=stored.summary.records, tokens=tokens)
+        is_validation = extent.source == self.spec.validation
+        (self._validation_parts if is_validation else self._parts).append(part)
+        is_full = not is_validation and self._cap(part)
+        self._drop_unfit(part)
+        if is_full:
             self._end()
         return True
+
+    def _cap(self, part: LanePiece) -> bool:
+        """Says whether the lane has reached `max_tokens`."""
+        indexes, table = part.kept()
+        totals = self._taken + np.cumsum(table["length"], dtype=np.int64)
+        self._taken = int(totals[-1]) if len(totals) else self._taken
+        if not self.spec.max_tokens or self._taken < self.spec.max_tokens:
+            return False
+        part.drop(indexes[totals > self.spec.max_tokens], "over_cap")
+        return True
+
+    def _drop_unfit(self, part: LanePiece) -> None:
+        layout, (indexes, table) = self._layout, part.kept()
+        if layout and layout.packs_rows and self.kind == "text":
+            part.drop(indexes[table["length"] < 2], "single_token")  # a span's first token is never a target
+        if not (layout and self._fit):
+            return
+        self._trained += int(table["trained"].sum())
+        if (long := table["length"] > self._fit.width).any():
+            indexes, written = indexes[long], part.written()[indexes[long]]
+            # A `flat` lane keeps a conversation whole, and the trainer's window cuts it.
+            is_cut = layout.long_rule in (None, "cut")
+            stays = is_cut & ((written["length"] > 0) | (not layout.packs_rows))
+            self._too_long += int(table["trained"][long].sum()) - int(written["trained"][stays].sum())
+            part.drop(indexes[~stays], "longer_than_row" if layout.packs_rows else "longer_than_window")
+            if not layout.packs_rows:
+                self.account.flagged["longer_than_window"] += int(stays.sum())
+
+    def _settle_long(self) -> None:
+        if not (self._layout and self._too_long):
+            return
+        layout, share = self._layout, self._too_long / self._trained
+        loss = (
+            f"Lane `{self.name}`: {self._too_long:,} trained tokens ({share:.1%}) are in conversations, or ends of "
+            f"them, that do not fit `seq_len: {getattr(layout, 'seq_len', '')}`."
+        )
+        if layout.long_rule is None and share > MOST_LOST:
+            raise ShardmillError(
+                f"{loss} Raise the set's `seq_len`, or add one of these to the set:\n"
+                "  long: split    # train each reply once, after as many earlier turns as fit\n"
+                "  long: cut      # train only the replies that fit\n"
+                "  long: drop     # leave long conversations out"
+            )
+        fix = "Raise `seq_len`" if layout.long_rule == "split" else "`long: split` or a larger `seq_len`"
+        verb = " to keep them." if layout.long_rule == "split" else " would keep them."
+        self._inputs.notices.add(self.name, f"long_{layout.width}", f"{loss} {fix}{verb}", quiet=True)
 
     def _pin(self, stored: TokenizedPiece) -> None:
         extent, number = stored.slot.extent, stored.slot.number
@@ -181,6 +252,7 @@ class Lane:
             self._progress.lane_closed(self.name)
             for source in self._records:
                 self._refuse_if_broken(source)
+            self._settle_long()
 
     def _refuse_if_broken(self, source: str, at_least: float = 0) -> None:
         broken, records = self._broken[source], self._records[source]

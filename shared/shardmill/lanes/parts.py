@@ -9,7 +9,10 @@ import numpy as np
 
 from shardmill.base.documents import Documents
 from shardmill.base.store import Store
+from shardmill.filters.derived import Derived
+from shardmill.filters.duplicates import SeenHashes
 from shardmill.lanes.account import OpenAccount
+from shardmill.lanes.fitting import Fit
 from shardmill.lanes.funnel import Place
 
 
@@ -70,6 +73,9 @@ class LanePiece:
     store: Store
     account: OpenAccount
     tables: TableCache
+    continuous: bool = False  # its documents are passages of one text, and so never copies
+    groups_name: str | None = None  # of what is stored beside the piece, as is `fit`
+    fit: Fit | None = None
     removed: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
     drops: list[Drop] = field(default_factory=list)
     unwritten: dict[int, str] = field(default_factory=dict)  # why, for some that the layout counts itself
@@ -77,6 +83,15 @@ class LanePiece:
     @property
     def table(self) -> np.ndarray:
         return self.tables.get(self.key)
+
+    def groups(self) -> np.ndarray | None:
+        """The hash of each document's `group_by` value."""
+        return Derived(self.store, self.key, self.groups_name).read()[0] if self.groups_name else None
+
+    def written(self) -> np.ndarray:
+        """Its conversations as a row holds them."""
+        assert self.fit
+        return self.fit.read(self.key, self.store)
 
     def kept(self) -> tuple[np.ndarray, np.ndarray]:
         """The indexes of the documents that are still in, and their rows of the piece's table."""
@@ -101,6 +116,17 @@ class LanePiece:
             self.drops.append(Drop(reason, indexes.astype(np.uint32), detail))
             self.set_aside(indexes)
             self.account.drop(self.table["length"][indexes], reason)
+
+    def drop_duplicates(self, seen: SeenHashes) -> None:
+        """Two equal parts of one conversation are no duplicates."""
+        if self.continuous:
+            return
+        indexes, table = self.kept()
+        repeated = seen.add(table["hash"])
+        if repeated.any() and (table["row"][1:] == table["row"][:-1]).any():
+            _, firsts, kinds = np.unique(table["hash"], return_index=True, return_inverse=True)
+            repeated &= repeated[firsts[kinds]] | (table["row"][firsts[kinds]] != table["row"])
+        self.drop(indexes[repeated], "duplicate")
 
     def run(self, indexes: np.ndarray) -> PieceSlice:
         edges = np.flatnonzero(np.diff(indexes, prepend=-2, append=-2) != 1)

@@ -10,6 +10,7 @@ import numpy as np
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount, Store
 from shardmill.base.workers import Workers
+from shardmill.lanes.fitting import Fit
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.job import Job
 from shardmill.lanes.order import PieceRef
@@ -35,7 +36,9 @@ class TokenizedPiece:
     table: np.ndarray
 
 
-def tokenize_and_match(matchers: Sequence[HeldOutMatcher], pieces: list[Work], store: Store) -> list[Answer]:
+def tokenize_and_match(
+    matchers: Sequence[HeldOutMatcher], fit: Fit | None, pieces: list[Work], store: Store
+) -> list[Answer]:
     """A piece's fault is returned, since it counts only if the lane reaches that piece."""
     answers: list[Answer] = []
     with store.packing(sum(not span.start for *_, span in pieces)) as packed:
@@ -46,6 +49,8 @@ def tokenize_and_match(matchers: Sequence[HeldOutMatcher], pieces: list[Work], s
                 note_digest(file, span, piece_digest, into)
                 for matcher in matchers:
                     matcher.matches(job.piece_key(piece_digest), into)
+                if fit:
+                    fit.measure(job.piece_key(piece_digest), into)
                 answers.append((piece_digest, fresh))
             except ShardmillError as error:
                 answers.append(error)
@@ -73,12 +78,13 @@ class Prefetcher:
         slots: Iterator[PieceRef],
         jobs: dict[str, Job],
         matchers: list[HeldOutMatcher],
+        fit: Fit | None,
         store: Store,
         workers: Workers,
         takes_all: bool,
     ) -> None:
         self._slots, self._jobs, self._store, self._workers = slots, jobs, store, workers
-        self._matchers, self._takes_all = matchers, takes_all
+        self._matchers, self._fit, self._takes_all = matchers, fit, takes_all
         # Each piece with its digest and key if it is stored, else with its task and its place in that.
         self._ahead: deque[tuple[PieceRef, tuple[str, str] | tuple[_Task, int]]] = deque()
         self._open = _Task()
@@ -139,6 +145,7 @@ class Prefetcher:
             return None
         key = job.piece_key(digest)
         matched = all(matcher.known(key, store) is not None for matcher in self._matchers)
+        matched = matched and (self._fit is None or self._fit.is_measured(key, store))
         return (digest, key) if matched and store.has("pieces", key) and job.is_screened(key, store) else None
 
     def _queue(self, slot: PieceRef) -> tuple[_Task, int]:
@@ -154,7 +161,9 @@ class Prefetcher:
 
     def _submit(self) -> None:
         if (task := self._open).pieces:
-            task.future = self._workers.submit(tokenize_and_match, self._matchers, task.pieces, self._store)
+            task.future = self._workers.submit(
+                tokenize_and_match, self._matchers, self._fit, task.pieces, self._store
+            )
             self._open = _Task()
 
     def _answer(self, task: _Task, at: int) -> tuple[str, bool]:

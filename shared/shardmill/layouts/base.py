@@ -3,117 +3,62 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from shardmill.base.lock import Lock, PinnedSet, file_of
-from shardmill.base.notices import Notices
+from shardmill.base.lock import Lock, PinnedSet
+from shardmill.base.notices import Notice
 from shardmill.base.store import Store
 from shardmill.base.workers import Workers
-from shardmill.filters.duplicates import SeenHashes
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.parts import LanePiece
-from shardmill.lanes.validation import ExcludedDocuments, ValidationDocument, pick_validation
+from shardmill.lanes.selection import Selection
 from shardmill.layouts.shards import Block, Placement, Unit
 from shardmill.layouts.suggesting import Keys, Surveyed
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.sets import SetSpec
 from shardmill.release.findings import Check, Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord
-from shardmill.sources.pinning import Extent
 
 
-@dataclass
+@dataclass(frozen=True)
 class Planning:
+    """What a layout is given, beside the selection."""
+
     recipe: Recipe
     store: Store
     tokenizer: TokenizerRecord
     lanes: dict[str, Lane]  # the lanes that have data, in the set's order; links are not among them
-    weights: dict[str, float | None]  # of those lanes and the links; they add up to 1
+    weights: dict[str, float | None]  # of those lanes and the links; in a `mix` they add up to 1
     previous: PinnedSet  # under the present names of its lanes
-    files: dict[int, Extent]  # by id
-    missing: set[int]  # the ids of the files of optional sources that are missing
     workers: Workers
-    notices: Notices
     emit: Callable[[Unit, Placement], None]
-    # Shared by the sets of a build: what each `flat` lane wrote, for links to it.
-    linkable: dict[str, Any]
-    dedup: bool
-    validation: dict[str, list[ValidationDocument]] = field(default_factory=dict)
-    excluded: ExcludedDocuments = field(default_factory=ExcludedDocuments.of)
-    near: Callable[[LanePiece], None] | None = None  # drops near-duplicates
-    # The layout fills these in: `horizons` and `corpora` for the lock, `details` for the index.
+
+
+@dataclass(frozen=True)
+class Placed:
+    """What a layout decided, beside the units that it emitted."""
+
+    shards: dict[str, int] = field(default_factory=dict)  # for the lock, as is `horizons`
     horizons: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    corpora: tuple[str, ...] = ()
-    details: dict[str, Any] = field(default_factory=dict)
-    stored: set[str] = field(default_factory=set)  # keys of its own in the store, which `gc` must keep
+    weights: dict[str, float] = field(default_factory=dict)  # that follow from the sizes, with no `mix`
+    details: dict[str, Any] = field(default_factory=dict)  # for the index
+    notes: tuple[Notice, ...] = ()
+    linkable: dict[str, Any] = field(
+        default_factory=dict
+    )  # what each lane wrote, for later sets' links to it
+    stored: frozenset[str] = frozenset()  # keys of its own in the store, which `gc` must keep
 
-    def __post_init__(self) -> None:
-        self._seen = SeenHashes()
-        self._shards = dict(self.previous.shards)
-        self._next_shard = max(self._shards.values(), default=-1) + 1
-        self._validation_size = 0
-        earlier = self.previous.suspended | self.previous.validation | self.previous.suspended  # oldest first
-        # The splits that lack a missing source's documents, as they will be again.
-        self.suspended = {
-            lane: pins for lane, pins in earlier.items() if self.missing.intersection(map(file_of, pins))
-        }
 
-    def pick_validation(
-        self, lane: str, size: int, unit: Literal["tokens", "documents"]
-    ) -> list[ValidationDocument]:
-        """The lane's validation documents: those in the lock, or new ones if their size has changed."""
-        return pick_validation(self.lanes[lane], size, unit, self.validation_pins(lane, size))
+class ShardNumbers:
+    """Gives a shard the index that its name has always had, or the next free one."""
 
-    def validation_pins(self, lane: str, size: int) -> tuple[str, ...]:
-        """The lock's validation documents, if they were chosen for this size. The new lock records it."""
-        self._validation_size = size
-        if size != self.previous.validation_size:
-            self.suspended = {}
-            return ()
-        pins = self.previous.validation.get(lane, ())
-        return pins if lane in self.suspended else self.previous.suspended.get(lane, pins)
+    def __init__(self, previous: PinnedSet) -> None:
+        self.known = dict(previous.shards)
+        self._next = max(self.known.values(), default=-1) + 1
 
-    def awaited(self) -> list[str]:
-        """The validation documents of missing sources. Their copies stay out of training meanwhile."""
-        return [pin for pins in self.suspended.values() for pin in pins if file_of(pin) in self.missing]
-
-    def admit(self, part: LanePiece) -> None:
-        """Drops what the set's own rules keep out of training. Call it once for each part."""
-        self.excluded.apply(part)
-        if self.dedup:
-            indexes, table = part.kept()
-            part.drop(indexes[self._seen.add(table["hash"])], "duplicate")
-        if self.near:
-            self.near(part)
-
-    def admit_all(self) -> None:
-        """Admits batch after batch, so that new data never displaces a document of a finished shard."""
-        for part in sorted(
-            (part for lane in self.lanes.values() for part in lane), key=lambda part: part.batch
-        ):
-            self.admit(part)
-
-    def shard_index(self, name: str) -> int:
-        """The index that the shard of this name has always had, or the next free one."""
-        if name not in self._shards:
-            self._shards[name], self._next_shard = self._next_shard, self._next_shard + 1
-        return self._shards[name]
-
-    def pinned(self) -> PinnedSet:
-        batches = max(extent.pin.batch for extent in self.files.values()) + 1
-        return PinnedSet(
-            shards=self._shards,
-            validation_size=self._validation_size,
-            validation={lane: tuple(pick.pin for pick in picks) for lane, picks in self.validation.items()},
-            # A missing lane changes the mixture's shape, and its return changes it back.
-            horizons=(self.previous.horizons if self.missing else {}) | self.horizons,
-            corpora=self.corpora,
-            suspended=self.suspended,
-            # The numbers of removed batches are used again.
-            old_batches=self.previous.old_batches
-            if self.missing
-            else min(self.previous.old_batches, batches),
-        )
+    def __getitem__(self, name: str) -> int:
+        if name not in self.known:
+            self.known[name], self._next = self._next, self._next + 1
+        return self.known[name]
 
 
 Spec = TypeVar("Spec", bound=SetSpec)
@@ -125,8 +70,6 @@ class Layout(Generic[Spec]):
     # Whether lanes stay apart, in their files and in exports, for the trainer to draw by weight.
     mixed_by_trainer: ClassVar[bool] = False
     pieces_at_a_time: ClassVar[int] = 1  # that it takes of a lane
-    # Whether lanes are read in seeded order, and only as far as `plan` goes.
-    seeded: ClassVar[bool] = False
     # The checks that have a meaning for one shard.
     shard_checks: ClassVar[tuple[Check, ...]] = ("token_counts", "mask_validity", "hash_integrity")
 
@@ -145,11 +88,7 @@ class Layout(Generic[Spec]):
     def prepare(self, planning: Planning) -> None:
         """Refuses a tokenizer or a kind of lane that does not fit, and sets each lane's `wanted`."""
 
-    def pick_validation(self, planning: Planning) -> dict[str, list[ValidationDocument]]:
-        """Sets aside each lane's validation documents. Every set does this before any set plans."""
-        raise NotImplementedError
-
-    def plan(self, planning: Planning) -> None:
+    def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
         """Emits the set's units, and counts in each lane's account whatever it does not write."""
         raise NotImplementedError
 

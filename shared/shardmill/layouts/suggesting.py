@@ -1,7 +1,5 @@
 """What layouts share in suggesting a set's keys to `init`."""
 
-import math
-from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +15,8 @@ class Surveyed(Protocol):
 
     lengths: np.ndarray  # of the documents that were read
     scale: float  # the source's size over what was read
+    widest_exchange: int  # the most tokens that one reply needs, with its prompt
+    has_validation: bool  # whether its lane has a validation source
 
     @property
     def kind(self) -> Kind: ...
@@ -26,22 +26,6 @@ class Surveyed(Protocol):
 
     @property
     def tokens(self) -> int: ...
-
-
-def mix_by_size(surveys: Mapping[str, Surveyed], width: float = math.inf) -> dict[str, float]:
-    """Rounded to three figures. The largest lane takes up the difference, so they add up to 1."""
-    sizes = {name: _usable(survey, width) for name, survey in surveys.items()}
-    total = sum(sizes.values())
-    mix = {name: max(1e-6, round(float(f"{size / total:.3g}"), 6)) for name, size in sizes.items()}
-    largest = max(mix, key=lambda name: mix[name])
-    mix[largest] = round(1 + mix[largest] - sum(mix.values()), 6)
-    return mix
-
-
-def _usable(survey: Surveyed, width: float) -> float:
-    """Without conversations over `width`: a share that counted them would end the set early for every lane."""
-    fitting = survey.lengths[survey.lengths <= width] if survey.kind == "chat" else survey.lengths
-    return int(fitting.sum()) * survey.scale or min(survey.tokens, width)
 
 
 def power_below(size: float) -> int:

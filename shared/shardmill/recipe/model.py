@@ -32,6 +32,9 @@ class Recipe(Model):
     sets: dict[Name, AnySet] = Field(min_length=1, description="Each is the asset `<name>_<set>`.")
     held_out: dict[Name, HeldOutSpec] = Field({}, description="Texts that must not be trained on.")
     refresh: str = Field("0 3 * * *", description="The cron line of the refresh schedule, in UTC.")
+    keep_releases: int = Field(
+        3, ge=1, description="How many releases stay whole for `rollback`, the present one included."
+    )
     publish: PublishSpec = Field(PublishSpec.model_construct(), description="Where the release is published.")
     # Set by the loader: the folders of this file and of those it extends, and SHARDMILL_SCALE.
     folders: Annotated[SkipJsonSchema[tuple[Path, ...]], Field(exclude=True)] = ()
@@ -42,7 +45,8 @@ class Recipe(Model):
         return self.lanes[lane].link or lane
 
     def sources_of(self, lane: str) -> tuple[str, ...]:
-        return self.lanes[self.target(lane)].source
+        spec = self.lanes[self.target(lane)]
+        return (*spec.source, spec.validation) if spec.validation else spec.source
 
     def withheld(self, lane: str) -> str | None:
         return self.lanes[self.target(lane)].withhold
@@ -52,7 +56,7 @@ class Recipe(Model):
         return [name for name, lanes in searched.items() if self.target(lane) in lanes]
 
     def is_optional(self, lane: str) -> bool:
-        return all(self.sources[source].optional for source in self.sources_of(lane))
+        return all(self.sources[source].optional for source in self.lanes[self.target(lane)].source)
 
     @property
     def used_lanes(self) -> list[str]:
@@ -68,16 +72,26 @@ def with_default_lanes(recipe: Recipe) -> Recipe:
         name: lane if lane.source or lane.link else lane.but(source=(name,))
         for name, lane in recipe.lanes.items()
     }
-    named = {source for lane in lanes.values() for source in lane.source}
+    named = {source for lane in lanes.values() for source in (*lane.source, lane.validation)}
     own = {
         name: LaneSpec(source=(name,)) for name in recipe.sources if name not in named and name not in lanes
     }
-    return recipe.but(lanes=own | lanes)
+    lanes = own | lanes
+    every = tuple(name for name, lane in lanes.items() if not lane.link)
+    sets = {name: spec if spec.weights else spec.but(lanes=every) for name, spec in recipe.sets.items()}
+    return recipe.but(lanes=lanes, sets=sets)
 
 
 def check_references(recipe: Recipe) -> None:
     for name, lane in recipe.lanes.items():
         _known(f"lanes.{name}.source", lane.source, recipe.sources, "source")
+        if lane.validation:
+            others = [source for source in recipe.sources if source not in lane.source]
+            _known(f"lanes.{name}.validation", [lane.validation], others, "other source")
+        if lane.repeat > 1 and not any(name in spec.lanes for spec in recipe.sets.values()):
+            raise ShardmillError(
+                f"`lanes.{name}.repeat` is for a set with no `mix`. Remove the `mix`, or raise the lane's share."
+            )
         if lane.link:
             real = [other for other, spec in recipe.lanes.items() if not spec.link]
             _known(f"lanes.{name}.link", [lane.link], real, "lane with a source")
@@ -120,6 +134,6 @@ def _check_weights(recipe: Recipe, name: str) -> None:
 
 def _check_copies(recipe: Recipe) -> None:
     for name, lane in recipe.lanes.items():
-        for source in lane.source:
+        for source in recipe.sources_of(name):
             if lane.withhold and recipe.sources[source].copy_to:
                 raise ShardmillError(f"`sources.{source}.copy_to` would publish the withheld lane `{name}`.")

@@ -12,9 +12,19 @@ from shardmill.recipe.fields import Count, Strings, Weights
 from shardmill.recipe.filters import Dedup
 from shardmill.recipe.lane import LaneSpec
 
+Long = Literal["split", "cut", "drop"]
+LONG = (
+    "For a conversation that does not fit: `split` trains each reply once, after as many turns as fit, `cut` keeps "
+    "the first replies, and `drop` none. Default: `cut`, but losing over 1% of a lane's trained tokens stops."
+)
+
 
 class SetSpec(Model):
     shard_size_key: ClassVar[str] = "rows_per_shard"  # the key to raise for fewer files
+    validation_unit: ClassVar[Literal["tokens", "documents"]] = "documents"
+    # Whether shards hold rows that are filled from the lanes in seeded order. A document must then fit a row.
+    packs_rows: ClassVar[bool] = False
+    drops_repeated_corpora: ClassVar[bool] = False
 
     layout: str = Field(description="`flat`, `packed` or `rows`.")
     folder: InsidePath | None = Field(None, description="The set's folder in the release. Default: the root.")
@@ -22,11 +32,55 @@ class SetSpec(Model):
     exclude_validation_of: Strings = Field(
         (), description="Sets whose validation records must not be trained on here."
     )
+    lanes: Strings = Field((), description="The lanes of a set with no `mix`, in order. Default: all.")
+    val_from: Literal["all", "tail"] = Field(
+        "all", description="Draw the validation split from all files, or take a lane's last documents."
+    )
+
+    @model_validator(mode="after")
+    def _lanes_once(self) -> Self:
+        if twice := [lane for lane in self.lanes if self.lanes.count(lane) > 1]:
+            raise ValueError(f"`lanes` lists `{twice[0]}` twice")
+        if self.lanes and self.shares:
+            raise ValueError("`mix` names the set's lanes, so it takes no `lanes`")
+        return self
+
+    @property
+    def shares(self) -> dict[str, float] | None:
+        """The `mix`. Without one, the set takes every document of every lane."""
+        return None
 
     @property
     def weights(self) -> dict[str, float | None]:
-        """The set's lanes in order, each with its requested share if the layout has shares."""
+        """The set's lanes in order, each with its requested share if there is a `mix`."""
+        return dict(self.shares) if self.shares else dict.fromkeys(self.lanes)
+
+    @property
+    def validation_size(self) -> int:
+        """In `validation_unit`."""
         raise NotImplementedError
+
+    @property
+    def reads_on_demand(self) -> bool:
+        """Whether a lane is read only as far as the shards need it."""
+        return False
+
+    @property
+    def width(self) -> int | None:
+        """The most tokens of one conversation that the model sees together, if the recipe tells."""
+        return None
+
+    @property
+    def long_rule(self) -> Long | None:
+        return None
+
+    @property
+    def split_at(self) -> int | None:
+        return self.width if self.long_rule == "split" else None
+
+    @property
+    def id_bytes(self) -> int:
+        return 2
 
     def scaled(self, scale: float) -> Self:
         """The set for a rehearsal at a fraction of its size."""
@@ -65,19 +119,24 @@ def shrink(size: int, scale: float) -> int:
 
 class FlatSpec(SetSpec):
     shard_size_key = "shard_tokens"
+    validation_unit = "tokens"
 
-    layout: Literal["flat"] = Field(description="One file of uint32 ids for each lane.")
-    mix: Weights = Field(description="Each lane's weight. The trainer draws a lane for each window.")
-    val_tokens: int = Field(
-        0, ge=0, description="The last tokens of each lane, which are its validation split."
+    layout: Literal["flat"] = Field(description="One file of ids for each lane.")
+    mix: Weights | None = Field(
+        None, description="How often the trainer draws each lane. Default: by its size and `repeat`."
     )
+    dtype: Literal["uint32", "uint16"] = Field("uint32", description="`uint16` takes half the bytes.")
+    long: Long | None = Field(None, description=LONG)
+    val_tokens: int = Field(0, ge=0, description="Each lane's validation tokens, which end its file.")
     seq_len: Count | None = Field(
         None, description="The trainer's window. A lane must hold its tail and one window."
     )
     train_tokens: Count | None = Field(
         None, description="The length of training. Default: the size of the set."
     )
-    max_epochs: float = Field(4, gt=0, description="A lane that training would repeat more often is flagged.")
+    max_epochs: float = Field(
+        4, gt=0, description="A lane that training would repeat more often gets a note."
+    )
     shard_tokens: Count = Field(
         1 << 26, description="The size of a shard, the unit of checks and partitions."
     )
@@ -85,13 +144,34 @@ class FlatSpec(SetSpec):
         "per_lane", description="With `per_shard`, a refresh writes and uploads only its new shards."
     )
 
-    @property
-    def weights(self) -> dict[str, float | None]:
-        return dict(self.mix)
+    @model_validator(mode="after")
+    def _window_known(self) -> Self:
+        if self.long and not self.seq_len:
+            raise ValueError("`long` needs `seq_len`, the trainer's window")
+        return self
 
     @property
-    def shortest_lane(self) -> int:
-        return self.val_tokens + (self.seq_len or 1) + 1
+    def shares(self) -> dict[str, float] | None:
+        return self.mix
+
+    @property
+    def validation_size(self) -> int:
+        return self.val_tokens
+
+    @property
+    def width(self) -> int | None:
+        return self.seq_len and self.seq_len + 1  # a window's last target follows it
+
+    @property
+    def long_rule(self) -> Long | None:
+        return self.long
+
+    @property
+    def id_bytes(self) -> int:
+        return 2 if self.dtype == "uint16" else 4
+
+    def shortest_lane(self, tail: int) -> int:
+        return tail + (self.seq_len or 1) + 1
 
     @property
     def file_per_lane(self) -> bool:
@@ -105,23 +185,25 @@ class FlatSpec(SetSpec):
     def check_lanes(
         self, name: str, lanes: Mapping[str, LaneSpec], earlier: Sequence[SetSpec], published: bool
     ) -> None:
-        for lane in self.mix:
+        for lane in self.weights:
             if target := lanes[lane].link:
-                home = next((s for s in earlier if isinstance(s, FlatSpec) and target in s.mix), None)
-                if home is None or home.val_tokens != self.val_tokens:
+                home = next((s for s in earlier if isinstance(s, FlatSpec) and target in s.weights), None)
+                if home is None or (home.val_tokens, home.dtype) != (self.val_tokens, self.dtype):
                     raise ShardmillError(
                         f"`lanes.{lane}.link`: `{target}` must be in a `flat` set that comes before "
-                        f"`{name}` and has the same `val_tokens`."
+                        f"`{name}` and has the same `val_tokens` and `dtype`."
                     )
                 if self.dedup != "none":
                     raise ShardmillError(f"`sets.{name}.dedup` cannot drop documents of the link `{lane}`.")
-        if published and all(lanes[lanes[lane].link or lane].withhold for lane in self.mix):
+        if published and all(lanes[lanes[lane].link or lane].withhold for lane in self.weights):
             raise ShardmillError(f"`sets.{name}` has only withheld lanes, so there is nothing to publish.")
 
     def scaled(self, scale: float) -> Self:
         return self.but(
             val_tokens=shrink(self.val_tokens, scale),
             seq_len=self.seq_len and shrink(self.seq_len, scale),
+            long=self.seq_len
+            and "cut",  # the smaller window is no model's, so it must not change conversations
             train_tokens=self.train_tokens and shrink(self.train_tokens, scale),
             shard_tokens=shrink(self.shard_tokens, scale),
         )
@@ -133,8 +215,14 @@ MOST_SLOTS = 1 << 29
 
 
 class PackedSpec(SetSpec):
+    packs_rows = True
+
     layout: Literal["packed"] = Field(description="Rows of whole conversations, mixed, in `.npz` shards.")
-    mix: Weights = Field(description="Each lane's share of the set.")
+    mix: Weights | None = Field(
+        None, description="Each lane's share of the set. Default: all of every lane, `repeat` times."
+    )
+    dtype: Literal["int32", "uint16"] = Field("int32", description="`uint16` takes half the memory.")
+    long: Long | None = Field(None, description=LONG)
     unit: ShareUnit = Field("tokens", description="What the shares are shares of.")
     seq_len: int = Field(ge=3, le=1 << 24, description="The width of a row: the model's context, plus one.")
     rows: Count | None = Field(None, description="Training rows. Default: as many as the mix allows.")
@@ -151,11 +239,36 @@ class PackedSpec(SetSpec):
                 f"a shard holds at most {MOST_SLOTS:,} slots, so lower `rows_per_shard` to "
                 f"{MOST_SLOTS // self.seq_len:,} or less"
             )
+        if not self.mix and (self.rows or self.max_epochs > 1 or self.unit != "tokens"):
+            raise ValueError(
+                "with no `mix` the set takes every document, so it has no use for `rows`, `max_epochs` or `unit`. "
+                "Give a `mix`, or set `repeat` or `max_tokens` on a lane"
+            )
         return self
 
     @property
-    def weights(self) -> dict[str, float | None]:
-        return dict(self.mix)
+    def shares(self) -> dict[str, float] | None:
+        return self.mix
+
+    @property
+    def validation_size(self) -> int:
+        return self.val_documents
+
+    @property
+    def reads_on_demand(self) -> bool:
+        return bool(self.mix)
+
+    @property
+    def width(self) -> int:
+        return self.seq_len
+
+    @property
+    def long_rule(self) -> Long | None:
+        return self.long
+
+    @property
+    def id_bytes(self) -> int:
+        return 2 if self.dtype == "uint16" else 4
 
     @property
     def grain(self) -> int:
@@ -163,7 +276,9 @@ class PackedSpec(SetSpec):
         return 1 if self.unit == "documents" else self.seq_len
 
     def expected_files(self, tokens: Mapping[str, float]) -> int:
-        most = min((count * self.max_epochs / self.mix[lane] for lane, count in tokens.items()), default=0)
+        most = sum(tokens.values())
+        if self.mix:
+            most = min((n * self.max_epochs / self.mix[lane] for lane, n in tokens.items()), default=0)
         return math.ceil((self.rows or most / self.seq_len) / self.rows_per_shard)
 
     def scaled(self, scale: float) -> Self:
@@ -179,21 +294,23 @@ MAX_SHARD_SLOTS = 1 << 28
 
 
 class RowsSpec(SetSpec):
+    drops_repeated_corpora = True
+
     layout: Literal["rows"] = Field(description="Files of uint16 rows, with documents running across rows.")
-    lanes: Strings = Field(min_length=1, description="The corpora, in order. Each starts a new shard.")
     seq_len: int = Field(ge=2, description="The width of a row.")
     rows_per_shard: Count = Field(20_000, description="The rows in a full shard.")
     val_documents: int = Field(
-        0, ge=0, description="The last documents of the first lane, which are the validation split."
+        0, ge=0, description="Validation documents. With `val_from: tail`, the first lane's last ones."
     )
     short_rows: float = Field(
         0, ge=0, le=1, description="The chance that a training row is cut at a random length and padded."
     )
+    max_unknown: float = Field(
+        0.01, ge=0, le=1, description="The share of UNK ids in a lane that stops a build."
+    )
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if twice := [lane for lane in self.lanes if self.lanes.count(lane) > 1]:
-            raise ValueError(f"`lanes` lists `{twice[0]}` twice")
         if self.shard_slots > MAX_SHARD_SLOTS:
             raise ValueError(f"a shard holds at most {MAX_SHARD_SLOTS:,} tokens, so lower `rows_per_shard`")
         return self
@@ -203,8 +320,8 @@ class RowsSpec(SetSpec):
         return self.rows_per_shard * self.seq_len
 
     @property
-    def weights(self) -> dict[str, float | None]:
-        return dict.fromkeys(self.lanes)
+    def validation_size(self) -> int:
+        return self.val_documents
 
     def expected_files(self, tokens: Mapping[str, float]) -> int:
         return sum(math.ceil(count / self.shard_slots) for count in tokens.values())

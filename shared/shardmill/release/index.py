@@ -56,6 +56,9 @@ class ShardContents(Model):
     spans: NonNegativeInt
     counts: tuple[Counts, ...]  # for each of the shard's lanes
     fingerprint: str
+    blocks: str = Field(
+        "", exclude_if=lambda text: not text
+    )  # checksums of its parts: see `reader.checksums`
     figures: dict[str, NonNegativeInt] = {}  # the layout's own counts, which its `check_block` recounts
 
 
@@ -87,10 +90,12 @@ class LaneRecord(Model):
     kind: Kind
     sources: tuple[str, ...]
     weight: float | None = None
+    repeat: int = 1  # in a set with no `mix`
     link: str | None = None
     withheld: str | None = None
     absent: bool = False  # withheld, and this is the published copy
     dedup: bool = False
+    continuous: tuple[int, ...] = ()  # the files, by id, whose documents are passages of one text
     mask_rules: MaskRules | None = None
     account: LaneAccount
     funnel: Funnel = Funnel()

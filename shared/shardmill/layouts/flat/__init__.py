@@ -1,33 +1,34 @@
-"""The `flat` layout: uint32 files for each lane, which the trainer mixes by weight."""
+"""The `flat` layout: a file of ids for each lane, which the trainer mixes by weight."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from shardmill.base.display import table
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
 from shardmill.base.workers import Workers
-from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts.base import Layout, Planning
+from shardmill.lanes.selection import Selection
+from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.flat.checks import MANIFEST, check_flat, check_manifest, epochs, manifest, weights_of
 from shardmill.layouts.flat.files import read_shard
 from shardmill.layouts.flat.plan import plan_flat
 from shardmill.layouts.shards import Block
-from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, mix_by_size, power_below
+from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, lane_totals
 
 FORMAT = """\
-Each lane is `<lane>.u32`: little-endian uint32 ids with no header. A chat lane also has `<lane>.mask.u8`, \
+Each lane is `<lane>.u{bits}`: little-endian uint{bits} ids with no header. A chat lane also has `<lane>.mask.u8`, \
 which is 1 where a token is trained, and `<lane>.starts.u64`, each conversation's first token. Draw a lane \
-for each window by its weight in `manifest.json`. The last {val_tokens:,} tokens of each lane are its fixed \
-validation split."""
+for each window by its weight in `manifest.json`."""
+VALIDATION = "Each lane ends with its validation split, whose size is in the manifest's `lane_val_tokens`."
 PER_SHARD = """\
-Each shard is a `.u32` file of little-endian uint32 ids with no header, and holds whole documents. A chat lane's \
-shard also has a `.mask.u8`, which is 1 where a token is trained, and a `.starts.u64`, each conversation's first \
-token. `manifest.json` has each lane's weight and lists its training and validation files. Draw a lane for each \
-window by its weight.
+Each shard is a `.u{bits}` file of little-endian uint{bits} ids with no header, and holds whole documents. A chat \
+lane's shard also has a `.mask.u8`, which is 1 where a token is trained, and a `.starts.u64`, each conversation's \
+first token. `manifest.json` has each lane's weight and lists its training and validation files. Draw a lane for \
+each window by its weight.
 
 ```python
 import json
@@ -38,7 +39,7 @@ import numpy as np
 folder = Path({folder!r})
 manifest = json.loads((folder / "manifest.json").read_text())
 for lane, weight in manifest["weights"].items():
-    shards = [np.memmap(folder / name, dtype="<u4", mode="r") for name in manifest["files"][lane]["train"]]
+    shards = [np.memmap(folder / name, dtype="<u{size}", mode="r") for name in manifest["files"][lane]["train"]]
     print(lane, weight, sum(map(len, shards)))
 ```"""
 
@@ -52,8 +53,8 @@ import numpy as np
 folder = Path({folder!r})
 manifest = json.loads((folder / "manifest.json").read_text())
 for lane, weight in manifest["weights"].items():
-    ids = np.memmap(folder / (lane + ".u32"), dtype="<u4", mode="r")
-    train = ids[: len(ids) - manifest["val_tokens"]]
+    ids = np.memmap(folder / (lane + ".u{bits}"), dtype="<u{size}", mode="r")
+    train = ids[: len(ids) - manifest["lane_val_tokens"][lane]]
     print(lane, weight, len(train))
 ```"""
 
@@ -64,22 +65,16 @@ class Flat(Layout[FlatSpec]):
 
     @staticmethod
     def suggest(surveys: Mapping[str, Surveyed]) -> Iterator[Keys]:
-        size = min(1 << 18, power_below(VALIDATION_SHARE * min(survey.tokens for survey in surveys.values())))
+        drawn = [survey.tokens for survey in surveys.values() if not survey.has_validation]
+        size = min(1 << 18, power_below(VALIDATION_SHARE * min(drawn, default=0)))
         for tail in dict.fromkeys([size if size >= 256 else 0, 0]):
-            yield {
-                "val_tokens": (tail, "the end of each lane, kept for validation"),
-                "mix": (mix_by_size(surveys), "how often the trainer draws each lane; now by size"),
-            }
+            yield {"val_tokens": (tail, "of each lane, drawn from all its files")}
 
-    def pick_validation(self, planning: Planning) -> dict[str, list[ValidationDocument]]:
-        size = self.spec.val_tokens
-        return {lane: planning.pick_validation(lane, size, "tokens") for lane in planning.lanes if size}
-
-    def plan(self, planning: Planning) -> None:
-        plan_flat(self.spec, planning)
+    def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
+        return plan_flat(self.spec, planning, selection, linkable)
 
     def read(self, folder: Path, shard: ShardRecord) -> Iterator[Block]:
-        return read_shard(folder, shard)
+        return read_shard(folder, shard, self.spec.id_bytes)
 
     def check_set(
         self, folder: Path, index: Index, record: SetRecord, counted: dict[int, dict[str, Counts]]
@@ -96,7 +91,7 @@ class Flat(Layout[FlatSpec]):
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         weights = weights_of(record)
         passes = epochs(
-            self.spec, weights, {name: lane.account.written for name, lane in record.lanes.items()}
+            self.spec, record, {name: lane.account.written for name, lane in record.lanes.items()}
         )
         return {lane: {"requested": weight, "epochs": passes[lane]} for lane, weight in weights.items()}
 
@@ -119,6 +114,7 @@ class Flat(Layout[FlatSpec]):
             for name, lane in record.lanes.items()
             if not lane.absent
         ]
+        validation = [VALIDATION] if any(shard.split == "validation" for shard in record.shards) else []
         budget = (
             f"{self.spec.train_tokens:,} tokens"
             if self.spec.train_tokens
@@ -128,7 +124,11 @@ class Flat(Layout[FlatSpec]):
             table(["Lane", "Weight", "Documents", "Tokens", "Trained tokens", "Epochs", "Loss"], rows),
             f"Epochs are for training on {budget}.",
             *(
-                text.format(val_tokens=self.spec.val_tokens, folder=self.spec.folder or ".")
-                for text in ([PER_SHARD] if self.spec.files == "per_shard" else [FORMAT, EXAMPLE])
+                text.format(
+                    bits=8 * self.spec.id_bytes, size=self.spec.id_bytes, folder=self.spec.folder or "."
+                )
+                for text in (
+                    [PER_SHARD] if self.spec.files == "per_shard" else [FORMAT, *validation, EXAMPLE]
+                )
             ),
         ]

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, ValidationError
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Model
 from shardmill.layouts.flat.files import ITEM_BYTES, PER_TOKEN
+from shardmill.layouts.flat.plan import VAL_TOKENS
 from shardmill.reader.files import MISSHAPEN, Files, natural, read_json, weight_of
 from shardmill.reader.layouts import FLAT_MANIFEST
 from shardmill.recipe.sets import FlatSpec
@@ -26,6 +27,7 @@ class Manifest(Model):
     weights: dict[str, float]
     tokens: dict[str, int]
     val_tokens: int
+    lane_val_tokens: dict[str, int] | None = None
     files: dict[str, dict[str, list[str]]] | None = None
 
 
@@ -36,12 +38,28 @@ def weights_of(record: SetRecord) -> dict[str, float]:
     return {name: round(weight / total, 12) if total else 0.0 for name, weight in weights.items()}
 
 
+def tails_of(spec: FlatSpec, record: SetRecord) -> dict[str, int]:
+    """How many of each lane's last tokens are its validation split."""
+    listed = record.details.get(VAL_TOKENS)
+    own = listed if isinstance(listed, dict) else {}
+    return {
+        lane: size if isinstance(size := own.get(lane), int) else spec.val_tokens for lane in record.lanes
+    }
+
+
+def longest_tail(spec: FlatSpec, record: SetRecord) -> int:
+    """A trainer that knows one size for all lanes then trains on no lane's validation."""
+    return max(tails_of(spec, record).values())
+
+
 def manifest(spec: FlatSpec, index: Index, record: SetRecord) -> dict[str, Any]:
     lanes = record.lanes.items()
     return {
         "weights": weights_of(record),
         "tokens": {name: lane.account.written for name, lane in lanes},
-        "val_tokens": spec.val_tokens,
+        "val_tokens": longest_tail(spec, record),
+        "lane_val_tokens": tails_of(spec, record),
+        "dtype": spec.dtype,
         "masked": [name for name, lane in lanes if lane.kind == "chat"],
         "links": {name: lane.link for name, lane in lanes if lane.link},
         "withheld": {
@@ -62,10 +80,11 @@ def _files(record: SetRecord) -> dict[str, dict[str, list[str]]]:
     return files
 
 
-def epochs(spec: FlatSpec, weights: dict[str, float], tokens: dict[str, int]) -> dict[str, float]:
+def epochs(spec: FlatSpec, record: SetRecord, tokens: dict[str, int]) -> dict[str, float]:
     """How often training passes over each lane."""
-    trainable = {lane: max(1, tokens.get(lane, 0) - spec.val_tokens) for lane in weights}
-    budget = spec.train_tokens or sum(trainable.values())
+    weights, tails = weights_of(record), tails_of(spec, record)
+    trainable = {lane: max(1, tokens.get(lane, 0) - tails[lane]) for lane in weights}
+    budget = spec.train_tokens or sum(size * record.lanes[lane].repeat for lane, size in trainable.items())
     return {lane: weight * budget / trainable[lane] for lane, weight in weights.items()}
 
 
@@ -73,7 +92,7 @@ def check_manifest(
     spec: FlatSpec, folder: Path, record: SetRecord, counted: dict[str, Counts]
 ) -> Iterator[Finding]:
     file = spec.place(MANIFEST)
-    yield from _check_sizes(folder, record)
+    yield from _check_sizes(folder, record, ITEM_BYTES | {"ids": spec.id_bytes})
     try:
         found = Manifest.model_validate_json((folder / file).read_bytes())
     except (OSError, ValidationError):
@@ -86,8 +105,14 @@ def check_manifest(
             yield Finding(
                 "token_counts", file, f"gives `{lane}` {found.tokens.get(lane)} tokens, not {count}"
             )
-    if found.val_tokens != spec.val_tokens:
-        yield Finding("token_counts", file, f"has val_tokens {found.val_tokens}, not {spec.val_tokens}")
+    if found.val_tokens != (longest := longest_tail(spec, record)):
+        yield Finding("token_counts", file, f"has val_tokens {found.val_tokens}, not {longest}")
+    tails, held = tails_of(spec, record), record.totals("validation")
+    for lane in tokens:
+        if tails[lane] > held[lane].tokens or (found.lane_val_tokens or tails).get(lane) != tails[lane]:
+            yield Finding(
+                "token_counts", file, f"gives `{lane}` another validation tail than its shards have"
+            )
     if not math.isclose(sum(found.weights.values()), 1, abs_tol=1e-6):
         yield Finding(
             "mixture_shares", file, f"has weights that add up to {sum(found.weights.values()):g}, not 1"
@@ -104,17 +129,19 @@ def check_manifest(
         elif not math.isclose(found.weights.get(lane, 0), wanted[lane], abs_tol=1e-6):
             message = f"gives `{lane}` the weight {found.weights.get(lane)}, not {wanted[lane]}"
             yield Finding("mixture_shares", file, message)
-        elif sum(path.stat().st_size for path in own) < 4 * spec.shortest_lane:
+        elif sum(path.stat().st_size for path in own) < spec.id_bytes * spec.shortest_lane(
+            min(tails[lane], spec.val_tokens)
+        ):
             yield Finding(
                 "mixture_shares", next(iter(paths[lane])), "is shorter than its tail and one window"
             )
-    for lane, passes in epochs(spec, wanted, tokens).items():
-        if passes > spec.max_epochs and tokens.get(lane):
+    for lane, passes in epochs(spec, record, tokens).items():
+        if passes > spec.max_epochs * record.lanes[lane].repeat and tokens.get(lane):
             message = f"would be trained on {passes:,.1f} times"
             yield Finding("mixture_shares", next(iter(paths[lane])), message, True)
 
 
-def _check_sizes(folder: Path, record: SetRecord) -> Iterator[Finding]:
+def _check_sizes(folder: Path, record: SetRecord, item_bytes: dict[str, int]) -> Iterator[Finding]:
     """Shards must tile their lane's files, so that no byte goes unread."""
     ends: dict[str, tuple[str, int]] = {}
     for shard in record.shards:
@@ -128,7 +155,7 @@ def _check_sizes(folder: Path, record: SetRecord) -> Iterator[Finding]:
     for file, (role, count) in ends.items():
         size, wanted = (
             (folder / file).stat().st_size if (folder / file).is_file() else 0,
-            count * ITEM_BYTES.get(role, 0),
+            count * item_bytes.get(role, 0),
         )
         if size != wanted:
             check = "mask_validity" if role in ("mask", "starts") else "token_counts"

@@ -12,17 +12,18 @@ from shardmill.base.digests import digest
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
 from shardmill.layouts.shards import SPAN, Block, Fingerprint, Output, Unit, Unreadable, read_array
+from shardmill.reader.checksums import BlockChecksums
 from shardmill.release.index import Counts, ShardContents, ShardRecord
 
-VERSION = 1
+VERSION = 2
 BLOCK_TOKENS = 1 << 18
 SPANS_READ = 1 << 16
-ITEM_BYTES = {"ids": 4, "mask": 1, "starts": 8, "documents": SPAN.itemsize}
+ITEM_BYTES = {"mask": 1, "starts": 8, "documents": SPAN.itemsize}
 PER_TOKEN = ("ids", "mask")  # the other files have an item for each document
 
 
-def file_names(stem: str, masked: bool) -> dict[str, str]:
-    names = {"ids": f"{stem}.u32", "documents": f"documents/{stem}.spans"}
+def file_names(stem: str, masked: bool, id_bytes: int) -> dict[str, str]:
+    names = {"ids": f"{stem}.u{8 * id_bytes}", "documents": f"documents/{stem}.spans"}
     return names | {"mask": f"{stem}.mask.u8", "starts": f"{stem}.starts.u64"} if masked else names
 
 
@@ -30,32 +31,34 @@ def file_names(stem: str, masked: bool) -> dict[str, str]:
 class ShardUnit(Unit):
     runs: tuple[PieceSlice, ...]
     masked: bool
+    id_bytes: int
     start: int = 0  # the tokens and the documents that come before it in its files
     first_span: int = 0
 
     @cached_property
     def key(self) -> str:
-        return digest("flat", VERSION, self.masked, self.start, self.first_span, list(map(tuple, self.runs)))
+        shape = [self.masked, self.id_bytes, self.start, self.first_span]
+        return digest("flat", VERSION, shape, list(map(tuple, self.runs)))
 
     def write(self, store: Store, output: Output) -> list[ShardContents]:
-        fingerprint, counts = Fingerprint(), Counts()
+        fingerprint, counts, sizes = Fingerprint(), Counts(), ITEM_BYTES | {"ids": self.id_bytes}
+        sums = BlockChecksums(self.start)
         with contextlib.ExitStack() as stack:
             sinks = {
                 role: stack.enter_context(
-                    output.open(
-                        role, ITEM_BYTES[role] * (self.start if role in PER_TOKEN else self.first_span)
-                    )
+                    output.open(role, sizes[role] * (self.start if role in PER_TOKEN else self.first_span))
                 )
-                for role in file_names("", self.masked)
+                for role in file_names("", self.masked, self.id_bytes)
             }
             for run in self.runs:
                 documents = run.documents(store)
                 table, spans = documents.table, np.zeros(len(documents.table), SPAN)
                 spans["start"], spans["file"], spans["piece"] = documents.bounds[:-1], run.file, run.piece
                 spans["length"], spans["row"] = table["length"], table["row"]
-                block = Block(documents.ids.astype("<u4", copy=False), documents.mask, spans)
+                block = Block(documents.ids.astype(f"<u{self.id_bytes}", copy=False), documents.mask, spans)
                 fingerprint.add(block)
                 spans["start"] += self.start + counts.tokens
+                sums.add(block.ids, block.mask, spans)
                 values = {"ids": block.ids, "mask": block.mask, "starts": spans["start"], "documents": spans}
                 for role, sink in sinks.items():
                     sink.write(np.asarray(values[role]))
@@ -70,6 +73,7 @@ class ShardUnit(Unit):
                 spans=counts.documents,
                 counts=(counts,),
                 fingerprint=fingerprint.value(),
+                blocks=sums.text(),
             )
         ]
 
@@ -93,7 +97,7 @@ class LaneUnit(Unit):
         return [contents for shard in self.shards for contents in shard.write(store, output)]
 
 
-def read_shard(folder: Path, shard: ShardRecord) -> Iterator[Block]:
+def read_shard(folder: Path, shard: ShardRecord, id_bytes: int) -> Iterator[Block]:
     files, position = shard.files, shard.start
     for first in range(shard.first_span, shard.first_span + shard.spans, SPANS_READ):
         count = min(SPANS_READ, shard.first_span + shard.spans - first)
@@ -109,7 +113,7 @@ def read_shard(folder: Path, shard: ShardRecord) -> Iterator[Block]:
         for group in np.split(spans, cuts):
             size = int(group["length"].sum())
             group["start"] -= position
-            ids = read_array(folder, files["ids"], "<u4", position, size, "token_counts")
+            ids = read_array(folder, files["ids"], f"<u{id_bytes}", position, size, "token_counts")
             mask = (
                 read_array(folder, files["mask"], "u1", position, size, "mask_validity")
                 if "mask" in files

@@ -1,8 +1,8 @@
 """Cuts each lane of a `flat` set into shards of whole documents, with the validation tail last."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,16 @@ from shardmill.base.display import reasons
 from shardmill.base.errors import ShardmillError
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece, PieceSlice
-from shardmill.lanes.validation import runs_of
-from shardmill.layouts.base import Planning
+from shardmill.lanes.selection import Selection
+from shardmill.lanes.validation import runs_of, size_of
+from shardmill.layouts.base import Placed, Planning, ShardNumbers
 from shardmill.layouts.flat.files import LaneUnit, ShardUnit, file_names
 from shardmill.layouts.shards import Placement
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.index import Split
 
 TAIL = "validation"
+VAL_TOKENS = "val_tokens"  # in the set's details: how many of each lane's last tokens are validation
 
 
 class Cut(NamedTuple):
@@ -26,51 +28,61 @@ class Cut(NamedTuple):
     tokens: int
 
 
-def plan_flat(spec: FlatSpec, planning: Planning) -> None:
+def plan_flat(
+    spec: FlatSpec, planning: Planning, selection: Selection, linkable: Mapping[str, Any]
+) -> Placed:
     """A shard is emitted as soon as it is full, so it is written while later pieces are tokenized."""
-    if across_lanes := spec.dedup != "none":
-        planning.admit_all()
+    numbers, written = ShardNumbers(planning.previous), {}
     for name, lane in planning.lanes.items():
-        parts = lane if across_lanes else _admitted(lane, planning)
-        cuts = _emit(spec, planning, name, lane.kind == "chat", _cuts(spec, planning, lane, parts))
-        planning.linkable.setdefault(name, (lane.kind == "chat", cuts))
+        cuts = _emit(spec, planning, numbers, name, lane.kind == "chat", _cuts(spec, selection, lane))
+        written[name] = lane.kind == "chat", cuts
+    links = {name: linkable[planning.recipe.target(name)] for name in planning.weights if name not in written}
+    for name, (masked, cuts) in links.items():
+        _emit(spec, planning, numbers, name, masked, cuts)
+    tails, sizes = {}, {}
     for name in planning.weights:
-        if name not in planning.lanes:
-            _emit(spec, planning, name, *planning.linkable[planning.recipe.target(name)])
+        split, tokens = selection.splits.get(name), sum(cut.tokens for cut in (written | links)[name][1])
+        tail = size_of(split.picks, "tokens") if split else 0
+        tails[name] = min(tail, spec.val_tokens) if split and split.is_tail_enough else tail
+        sizes[name] = (tokens - tails[name]) * planning.recipe.lanes[planning.recipe.target(name)].repeat
+    weights = (
+        {} if spec.mix else {name: round(size / sum(sizes.values()), 12) for name, size in sizes.items()}
+    )
+    return Placed(numbers.known, weights=weights, details={VAL_TOKENS: tails}, linkable=written)
 
 
-def _admitted(lane: Lane, planning: Planning) -> Iterator[LanePiece]:
-    for part in lane:
-        planning.admit(part)
-        yield part
-
-
-def _cuts(spec: FlatSpec, planning: Planning, lane: Lane, parts: Iterable[LanePiece]) -> Iterator[Cut]:
+def _cuts(spec: FlatSpec, selection: Selection, lane: Lane) -> Iterator[Cut]:
     cut = None
-    for cut in _training_shards(parts, spec.shard_tokens):
+    for cut in _training_shards(selection.training(lane.name), spec.shard_tokens):
         yield cut
-    if cut is None or lane.account.tokens < spec.shortest_lane:
+    picks = selection.validation.get(lane.name, [])
+    tail = size_of(picks, "tokens")
+    if cut is None or lane.account.tokens < spec.shortest_lane(min(tail, spec.val_tokens)):
         raise _too_short(lane, spec)
-    if picks := planning.validation.get(lane.name):
-        yield Cut(TAIL, tuple(runs_of(picks)), sum(pick.length for pick in picks))
+    if picks:
+        yield Cut(TAIL, tuple(runs_of(picks)), tail)
 
 
-def _emit(spec: FlatSpec, planning: Planning, lane: str, masked: bool, cuts: Iterable[Cut]) -> list[Cut]:
+def _emit(
+    spec: FlatSpec, planning: Planning, numbers: ShardNumbers, lane: str, masked: bool, cuts: Iterable[Cut]
+) -> list[Cut]:
     def placement(stem: str, *shards: tuple[int, Split]) -> Placement:
         return Placement(
-            {role: spec.place(file) for role, file in file_names(stem, masked).items()}, (lane,), shards
+            {role: spec.place(file) for role, file in file_names(stem, masked, spec.id_bytes).items()},
+            (lane,),
+            shards,
         )
 
     emitted, units, shards, tokens, documents = [], [], list[tuple[int, Split]](), 0, 0
     for cut in cuts:
         emitted.append(cut)
-        index = planning.shard_index(f"{lane}/{cut.name}")
+        index = numbers[f"{lane}/{cut.name}"]
         shards.append((index, "validation" if cut.name == TAIL else "train"))
         if spec.files == "per_shard":
             stem = f"{lane}-val" if cut.name == TAIL else f"{lane}-{index:05}"
-            planning.emit(ShardUnit(cut.runs, masked), placement(stem, shards[-1]))
+            planning.emit(ShardUnit(cut.runs, masked, spec.id_bytes), placement(stem, shards[-1]))
         else:
-            units.append(ShardUnit(cut.runs, masked, tokens, documents))
+            units.append(ShardUnit(cut.runs, masked, spec.id_bytes, tokens, documents))
             planning.emit(units[-1], placement(lane))
             tokens += cut.tokens
             documents += sum(stop - start for run in cut.runs for start, stop in run.spans)

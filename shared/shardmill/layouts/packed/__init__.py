@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from shardmill.base.display import table
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
 from shardmill.base.workers import Workers
-from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts.base import Layout, Planning
+from shardmill.lanes.selection import Selection
+from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.packed.checks import (
     META,
     SOURCES,
     STATE,
     achieved,
+    check_all_taken,
     check_meta,
     check_rows,
     check_shard_shares,
@@ -33,9 +33,8 @@ from shardmill.layouts.packed.checks import (
 from shardmill.layouts.packed.files import read_shard
 from shardmill.layouts.packed.plan import PackedPlanner, pad_id, tokens_ahead
 from shardmill.layouts.packed.queue import WINDOW
-from shardmill.layouts.packed.validation import LaneValidation, pick_validation
 from shardmill.layouts.shards import Block
-from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, mix_by_size, power_below
+from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
 from shardmill.layouts.unindexed import check_shards
 from shardmill.reader.layouts import PackedSet
 from shardmill.recipe.sets import PackedSpec
@@ -46,7 +45,7 @@ SIZE = """\
 Training rows: {rows:,}. Shards: {shards:,}. Trained tokens: {trained_tokens:,}. Slots filled: {fill:.2%}. \
 Shares are of {unit}, counted in the shards."""
 FORMAT = """\
-Each `shard-*.npz` holds `ids` (int32) and `mask` (uint8), in rows of {width:,}. The mask is 1 where a token \
+Each `shard-*.npz` holds `ids` ({dtype}) and `mask` (uint8), in rows of {width:,}. The mask is 1 where a token \
 is a target. A conversation never runs over rows, and a document's first token is never a target. Padding \
 is id {pad} with mask 0. `documents/` has each document's place and lane."""
 VALIDATION = "`val-*.npz` holds {documents:,} validation documents in the same form. None is trained on."
@@ -69,13 +68,8 @@ CONTEXTS = (2048, 4096, 8192)  # that `init` chooses from
 
 class Packed(Layout[PackedSpec]):
     summary = "mixed rows of whole conversations, with loss masks"
-    seeded = True
     pieces_at_a_time = WINDOW
     shard_checks = (*Layout.shard_checks, "mixture_shares")
-
-    def __init__(self, name: str, spec: PackedSpec) -> None:
-        super().__init__(name, spec)
-        self._held: dict[str, LaneValidation] = {}
 
     def prepare(self, planning: Planning) -> None:
         if pad_id(planning.tokenizer) is None:
@@ -83,34 +77,29 @@ class Packed(Layout[PackedSpec]):
                 f"Set `{self.name}` pads its rows, but the tokenizer names no padding token and no EOS. "
                 "Set `tokenizer.pad`."
             )
-        for name, lane in planning.lanes.items():
+        for name, lane in planning.lanes.items() if self.spec.mix else ():
             lane.wanted = (planning.weights[name] or 0) * tokens_ahead(self.spec, 0, planning.workers.count)
 
     @staticmethod
     def suggest(surveys: Mapping[str, Surveyed]) -> Iterator[Keys]:
-        chats = [np.quantile(survey.lengths, 0.98) for survey in surveys.values() if survey.kind == "chat"]
-        context = next((size for size in CONTEXTS if size >= max(chats, default=0)), CONTEXTS[-1])
-        longest = (
-            max(int(survey.lengths.max()) for survey in surveys.values() if survey.kind == "chat")
-            if chats
-            else 0
-        )
-        held = min(1000, int(VALIDATION_SHARE * sum(survey.documents for survey in surveys.values())))
-        widest = max(context, 2 * power_below(longest))
-        for width, documents in dict.fromkeys([(context, held), (context, 0), (widest, 0)]):
+        chats = [survey for survey in surveys.values() if survey.kind == "chat"]
+        longest = max((int(survey.lengths.max()) for survey in chats), default=0)
+        # A conversation can be split between its replies, but a reply must fit with its prompt.
+        exchange = max((survey.widest_exchange for survey in chats), default=0)
+        context = next((size for size in CONTEXTS if size + 1 >= longest), CONTEXTS[-1])
+        context = max(context, 2 * power_below(exchange - 1) if exchange > context + 1 else 0)
+        drawn = sum(survey.documents for survey in surveys.values() if not survey.has_validation)
+        for documents in dict.fromkeys([min(1000, int(VALIDATION_SHARE * drawn)), 0]):
+            long: Keys = {"long": ("split", "a longer conversation takes several rows; or `cut`, or `drop`")}
             yield {
-                "seq_len": (
-                    width + 1,
-                    "the model's context plus one; a longer conversation is cut or dropped",
-                ),
-                "val_documents": (documents, "kept apart for validation"),
-                "mix": (
-                    mix_by_size(surveys, width + 1),
-                    "shares of the tokens, now by size; the set ends when a lane runs out",
-                ),
+                "seq_len": (context + 1, "the model's context plus one"),
+                **(long if chats else {}),
+                "val_documents": (documents, "drawn from all files"),
             }
 
     def expected_tokens(self, planning: Planning, available: Callable[[str], int]) -> dict[str, float]:
+        if not self.spec.mix:
+            return {}
         # A mixture reads each lane only for its share, which is taken to be one of tokens.
         spec, shares = self.spec, {name: planning.weights[name] or 1.0 for name in planning.lanes}
         total = (spec.rows or 0) * spec.seq_len or min(
@@ -118,19 +107,15 @@ class Packed(Layout[PackedSpec]):
         )
         return {name: total * share for name, share in shares.items()}
 
-    def pick_validation(self, planning: Planning) -> dict[str, list[ValidationDocument]]:
-        self._held = pick_validation(self.spec, planning) if self.spec.val_documents else {}
-        return {name: held.picks for name, held in self._held.items()}
-
-    def plan(self, planning: Planning) -> None:
-        PackedPlanner(self.name, self.spec, planning, self._held).plan()
+    def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
+        return PackedPlanner(self.name, self.spec, planning, selection).plan()
 
     def read(self, folder: Path, shard: ShardRecord) -> Iterator[Block]:
-        yield read_shard(folder, shard, self.spec.seq_len)
+        yield read_shard(folder, shard, self.spec.seq_len, self.spec.dtype)
 
     def check_block(self, tokenizer: TokenizerRecord, shard: ShardRecord, block: Block) -> Iterable[Finding]:
         yield from check_rows(self.spec.seq_len, pad_id(tokenizer), shard.files["ids"], block)
-        weights = {lane: self.spec.mix.get(lane, 0) for lane in shard.lanes}
+        weights = {lane: (self.spec.mix or {}).get(lane, 0) for lane in shard.lanes}
         # Optional lanes can leave other weights than the recipe's. Only `check_set` knows those.
         if shard.split == "train" and math.isclose(sum(weights.values()), 1, abs_tol=1e-6):
             counts = dict(zip(shard.lanes, block.counts(len(shard.lanes)), strict=True))
@@ -141,10 +126,14 @@ class Packed(Layout[PackedSpec]):
     ) -> Iterable[Finding]:
         weights = {name: lane.weight or 0.0 for name, lane in record.lanes.items()}
         shards = shards_of(record, "train")
-        if any(weight != self.spec.mix.get(lane) for lane, weight in weights.items()):
-            for shard in shards:
-                yield from check_shard_shares(self.spec, weights, shard, counted[shard.index])
-        yield from check_shares(self.spec, weights, lane_totals(counted[s.index] for s in shards))
+        training = lane_totals(counted[shard.index] for shard in shards)
+        if not self.spec.mix:
+            yield from check_all_taken(self.spec, record, training)
+        else:
+            if any(weight != self.spec.mix.get(lane) for lane, weight in weights.items()):
+                for shard in shards:
+                    yield from check_shard_shares(self.spec, weights, shard, counted[shard.index])
+            yield from check_shares(self.spec, weights, training)
         yield from check_meta(self.spec, folder, record, counted)
 
     def manifests(self, index: Index, record: SetRecord, lock: Lock) -> dict[str, bytes]:
@@ -188,7 +177,7 @@ class Packed(Layout[PackedSpec]):
         return [
             SIZE.format_map(found | {"unit": spec.unit.replace("_", " ")}),
             table(["Lane", "Requested", "Achieved", "Epochs", "Documents", "Tokens", "Trained tokens"], rows),
-            FORMAT.format(width=spec.seq_len, pad=pad_id(index.tokenizer)),
-            VALIDATION.format_map(found["validation"]) if spec.val_documents else "",
+            FORMAT.format(dtype=spec.dtype, width=spec.seq_len, pad=pad_id(index.tokenizer)),
+            VALIDATION.format_map(found["validation"]) if found["validation"]["shards"] else "",
             EXAMPLE.format(folder=spec.folder or "."),
         ]

@@ -180,6 +180,21 @@ def check_shares(spec: PackedSpec, weights: dict[str, float], counts: dict[str, 
             yield Finding("mixture_shares", file, message, True)
 
 
+def check_all_taken(spec: PackedSpec, record: SetRecord, training: dict[str, Counts]) -> Iterator[Finding]:
+    """A set with no `mix` trains `repeat` times on each document that is neither dropped nor validation."""
+    held = record.totals("validation")
+    for name, lane in record.lanes.items():
+        account, found = lane.account, training.get(name, Counts()).documents
+        kept = (
+            account.documents - account.repeated - held[name].documents + account.dropped.get("not_needed", 0)
+        )
+        if found != kept * lane.repeat:
+            message = (
+                f"is of a set that trains on {found:,} documents of `{name}`, not {kept * lane.repeat:,}"
+            )
+            yield Finding("mixture_shares", spec.place(META), message)
+
+
 def check_meta(
     spec: PackedSpec, folder: Path, record: SetRecord, counted: dict[int, dict[str, Counts]]
 ) -> Iterator[Finding]:

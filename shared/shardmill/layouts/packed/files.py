@@ -37,8 +37,11 @@ from shardmill.recipe.sets import MOST_SLOTS
 from shardmill.release.index import ShardContents, ShardRecord
 
 VERSION = 1
-ARRAYS: dict[str, np.dtype] = {"ids": np.dtype("<i4"), "mask": np.dtype("u1")}
 SHORT_SPAN = 64  # below this mean length, indexing each token is faster than slicing each span
+
+
+def arrays_of(dtype: str) -> dict[str, np.dtype]:
+    return {"ids": np.dtype(dtype).newbyteorder("<"), "mask": np.dtype("u1")}
 
 
 def file_names(index: int) -> dict[str, str]:
@@ -49,6 +52,7 @@ def file_names(index: int) -> dict[str, str]:
 @dataclass(frozen=True, eq=False)
 class ShardUnit(Unit):
     width: int
+    dtype: str
     pad: int
     lanes: int
     pieces: dict[tuple[int, int], tuple[str, int, int]]  # an item's lane and part -> key, file and piece
@@ -61,7 +65,7 @@ class ShardUnit(Unit):
     @cached_property
     def key(self) -> str:
         plan = map(array_digest, (self.items, self.rows, self.fragments))
-        shape = [self.width, self.pad, self.lanes, self.row_seed, self.span_seed]
+        shape = [self.width, self.dtype, self.pad, self.lanes, self.row_seed, self.span_seed]
         return digest("packed", VERSION, shape, list(self.pieces.items()), *plan)
 
     def write(self, store: Store, output: Output) -> list[ShardContents]:
@@ -71,7 +75,7 @@ class ShardUnit(Unit):
         spans["start"] = starts
         for name in ("length", "lane", "flags"):
             spans[name] = items[name]
-        ids, mask = np.full(slots, self.pad, ARRAYS["ids"]), np.zeros(slots, ARRAYS["mask"])
+        ids, mask = np.full(slots, self.pad, arrays_of(self.dtype)["ids"]), np.zeros(slots, np.uint8)
         for own in _by_part(items):
             key, file, piece = self.pieces[int(items["lane"][own[0]]), int(items["part"][own[0]])]
             documents, indexes = store.documents(key), items["document"][own]
@@ -143,16 +147,17 @@ def _ranges(starts: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> Iter
             yield slice(start, start + length), slice(first, first + length)
 
 
-def read_shard(folder: Path, shard: ShardRecord, width: int) -> Block:
+def read_shard(folder: Path, shard: ShardRecord, width: int, dtype: str) -> Block:
+    arrays = arrays_of(dtype)
     file, documents = shard.files["ids"], shard.files["documents"]
     if shard.slots > MOST_SLOTS:
         raise Unreadable(file, f"is listed with more than the {MOST_SLOTS:,} slots that a shard can hold")
     try:
         with zipfile.ZipFile(folder / file) as archive:
-            if sorted(archive.namelist()) != [f"{name}.npy" for name in ARRAYS]:
+            if sorted(archive.namelist()) != [f"{name}.npy" for name in arrays]:
                 raise Unreadable(file, "does not hold exactly `ids` and `mask`")
             shape = shard.slots // width, width
-            ids, mask = (_read_member(archive, name, file, shape) for name in ARRAYS)
+            ids, mask = (_read_member(archive, *array, file, shape) for array in arrays.items())
     except OSError as error:
         raise Unreadable(file, f"cannot be read: {error.strerror or 'it is damaged'}") from None
     except (  # type: ignore[misc]
@@ -172,18 +177,20 @@ def read_shard(folder: Path, shard: ShardRecord, width: int) -> Block:
     return Block(ids.reshape(-1), mask.reshape(-1), spans)
 
 
-def _read_member(archive: zipfile.ZipFile, name: str, file: str, shape: tuple[int, int]) -> np.ndarray:
+def _read_member(
+    archive: zipfile.ZipFile, name: str, dtype: np.dtype, file: str, shape: tuple[int, int]
+) -> np.ndarray:
     """Reads the header first, so that a wrong file cannot ask for any amount of memory."""
     with archive.open(f"{name}.npy") as member:
         header = np.lib.format.read_magic(member) == (1, 0) and np.lib.format.read_array_header_1_0(member)
-        if header != (shape, False, ARRAYS[name]):
-            raise Unreadable(file, f"does not have `{name}` as {ARRAYS[name].name} of shape {shape}")
+        if header != (shape, False, dtype):
+            raise Unreadable(file, f"does not have `{name}` as {dtype.name} of shape {shape}")
         start, entry = member.tell(), archive.getinfo(member.name)
         if entry.compress_type != zipfile.ZIP_DEFLATED:
             member.seek(0)
             return np.lib.format.read_array(member, allow_pickle=False)
-    size = shape[0] * shape[1] * ARRAYS[name].itemsize
-    return _inflated(archive, entry, start + size)[start:].view(ARRAYS[name])
+    size = shape[0] * shape[1] * dtype.itemsize
+    return _inflated(archive, entry, start + size)[start:].view(dtype)
 
 
 def _inflated(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, size: int) -> np.ndarray:

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardmill.layouts.base import Planning
-from shardmill.layouts.packed import tasks
 from shardmill.layouts.packed.bins import SPLIT, pack, split_into_gaps
 from shardmill.layouts.packed.queue import Queue, Stock
+from shardmill.layouts.packed.tasks import Tasks, array_digest
 from shardmill.recipe.sets import PackedSpec
 
 CLOSE = 1e-4  # of the level: a lane that is this near its quota needs no end game
@@ -123,24 +122,24 @@ class Filling:
         return items, self.rows[order], fragments
 
 
-def fill(planning: Planning, queues: Sequence[Queue], rows: int, spec: PackedSpec) -> Filling:
+def fill(tasks: Tasks, queues: Sequence[Queue], rows: int, spec: PackedSpec) -> Filling:
     """It has fewer than `rows` rows only if a lane ran out."""
     # Looking one epoch too far keeps the search from depending on `max_epochs`, unless that binds.
-    filling = _fill(planning, queues, rows, spec, spec.max_epochs + 1)
+    filling = _fill(tasks, queues, rows, spec, spec.max_epochs + 1)
     for stock in (queue.stock for queue in queues):
         if filling.positions[filling.lanes == stock.number].max(initial=-1) >= stock.within(spec.max_epochs):
-            return _fill(planning, queues, rows, spec, spec.max_epochs)
+            return _fill(tasks, queues, rows, spec, spec.max_epochs)
     return filling
 
 
-def _fill(planning: Planning, queues: Sequence[Queue], rows: int, spec: PackedSpec, epochs: int) -> Filling:
+def _fill(tasks: Tasks, queues: Sequence[Queue], rows: int, spec: PackedSpec, epochs: int) -> Filling:
     """Only this process can draw on the lanes. The packing is a worker's."""
 
     def on_worker(task: Callable[..., list[np.ndarray]], inputs: object, *arguments: object) -> Filling:
         stocks = [replace(queue.stock) for queue in queues]  # without their running totals
         key = [inputs, [stock.key for stock in stocks], spec.seq_len, spec.unit, epochs]
-        filled = tasks.start(planning, key, task, stocks, spec, epochs, *arguments)
-        lanes, positions, item_rows, fragments, gaps, held, short = filled()
+        filled = tasks.run(key, task, stocks, spec, epochs, *arguments)
+        lanes, positions, item_rows, fragments, gaps, held, short = filled
         return Filling(lanes, positions, item_rows, fragments, gaps, held, int(short[0]))
 
     goal = rows, *highest_level(queues, rows * spec.seq_len, epochs)
@@ -155,7 +154,7 @@ def _fill(planning: Planning, queues: Sequence[Queue], rows: int, spec: PackedSp
         else:
             filling.short = queue.number
     if filling.gaps.sum() > 2 * ENOUGH * filling.count * spec.seq_len:
-        return on_worker(_top_up, list(map(tasks.array_digest, filling.arrays())), filling)
+        return on_worker(_top_up, list(map(array_digest, filling.arrays())), filling)
     return filling
 
 

@@ -3,7 +3,8 @@
 An item is a document or a part of one, no longer than a row. A queue holds one shard's worth and one window.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,8 +16,7 @@ from shardmill.base.models import Model
 from shardmill.base.shuffling import scramble
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
-from shardmill.layouts.base import Planning
-from shardmill.layouts.packed.conversations import Screen, start_measuring
+from shardmill.lanes.selection import Selection
 from shardmill.layouts.packed.tasks import array_digest
 from shardmill.layouts.shards import CONTINUED, UNFINISHED
 from shardmill.recipe.sets import PackedSpec, ShareUnit
@@ -41,40 +41,14 @@ def joined(groups: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.uint8), *(group.view(np.uint8) for group in groups)]).view(ITEM)
 
 
-class Items:
-    """Turns one lane's parts into items."""
-
-    def __init__(self, lane: Lane, width: int, planning: Planning) -> None:
-        self._chat, self._width, self._planning = lane.kind == "chat", width, planning
-        self._measuring: dict[str, Callable[[], list[np.ndarray]]] = {}
-
-    def expect(self, part: LanePiece) -> None:
-        """Starts measuring conversations, so that several parts are measured side by side."""
-        if part.key not in self._measuring:
-            if len(self._measuring) >= 2 * WINDOW:
-                del self._measuring[next(iter(self._measuring))]
-            self._measuring[part.key] = start_measuring(self._planning, part, self._width)
-
-    def written(self, part: LanePiece) -> np.ndarray:
-        self.expect(part)
-        return self._measuring[part.key]()[0]
-
-    def has_cuts(self, part: LanePiece) -> bool:
-        return self._chat and part.table["length"].max(initial=0) > self._width
-
-    def of(self, part: LanePiece, number: int) -> np.ndarray:
-        """In document order. A document that no row can train on is dropped from the part."""
-        indexes, table = part.kept()
-        items = np.zeros(len(table), ITEM)
-        items["part"], items["document"] = number, indexes
-        items["whole"], items["reasoning"] = table["length"], table["reasoning"]
-        sizes = self.written(part)[indexes] if self.has_cuts(part) else table
-        items["length"], items["trained"] = sizes["length"], sizes["trained"]
-        # A span's first token is never a target, so one token alone trains nothing.
-        if (useless := items["length"] < 2).any():
-            part.drop(indexes[useless], "longer_than_row" if self._chat else "single_token")
-            items = items[~useless]
-        return items if self._chat else _split(items, self._width)
+def items_of(part: LanePiece, indexes: np.ndarray, number: int, width: int) -> np.ndarray:
+    """Of the documents at `indexes`, in that order. `number` is the part's within its lane."""
+    table, items = part.table[indexes], np.zeros(len(indexes), ITEM)
+    items["part"], items["document"] = number, indexes
+    items["whole"], items["reasoning"] = table["length"], table["reasoning"]
+    sizes = part.written()[indexes] if part.fit and table["length"].max(initial=0) > width else table
+    items["length"], items["trained"] = sizes["length"], sizes["trained"]
+    return items if part.fit else _split(items, width)
 
 
 def units_of(items: np.ndarray, unit: ShareUnit) -> np.ndarray:
@@ -160,26 +134,15 @@ class Stock:
 
 
 class Queue:
-    def __init__(self, lane: Lane, number: int, spec: PackedSpec, planning: Planning, screen: Screen) -> None:
-        self.lane, self.number, self.weight = lane, number, planning.weights[lane.name] or 0.0
-        self.parts: list[LanePiece] = []
-        self.documents = self.tokens = 0  # fit for training, among the parts so far
-        self._spec, self._planning, self._screen, self._source = spec, planning, screen, iter(lane)
-        self._maker = Items(lane, spec.seq_len, planning)
-        self._windows: list[range] = []
+    """Items in the order in which shards take them. A subclass says where they come from."""
+
+    def __init__(self, number: int, weight: float, spec: PackedSpec) -> None:
+        self.number, self.weight, self._spec = number, weight, spec
         self._horizon = -1
-        self._epoch = self._next = 0  # the window that is queued next
-        self._ends: list[int] = []  # how many windows each earlier epoch covered
-        self._begun = 0  # the last epoch that a shard has drawn on
-        self._cached = (-1, NO_ITEMS)
         self._hold(NO_ITEMS, 0.0)
 
     def reveal(self, horizon: int) -> None:
-        """Lets the queue see batches up to `horizon`. New data comes before an epoch not yet begun."""
-        if horizon > self._horizon and self._epoch > self._begun:
-            self._epoch, self._next = self._begun, self._ends[self._begun]
-            del self._ends[self._begun :]
-            self._hold(self.items[self.items["epoch"] <= self._begun], self.stock.used)
+        """Lets the queue see batches up to `horizon`."""
         self._horizon = max(horizon, self._horizon)
 
     def supply(self, units: float, epochs: int) -> int:
@@ -196,16 +159,44 @@ class Queue:
         """`chosen` is ascending. `used` is what the shards hold with them."""
         items, left = self.items.take(chosen), np.ones(len(self.items), bool)
         left[chosen] = False
-        self._begun = max(self._begun, int(items["epoch"].max(initial=0)))
         self._hold(self.items.compress(left), used)
         return items
 
     def _hold(self, items: np.ndarray, used: float) -> None:
         lengths, units = items["length"].astype(np.int32), units_of(items, self._spec.unit)
         self.items = items
-        self.stock = Stock(
-            self.number, self.weight, used, lengths, units, items["epoch"].copy(), items["chained"].copy()
-        )
+        epochs = items["epoch"].copy() if self._spec.mix else np.zeros(len(items), np.uint32)
+        self.stock = Stock(self.number, self.weight, used, lengths, units, epochs, items["chained"].copy())
+
+    def _advance(self, epochs: int) -> np.ndarray | None:
+        raise NotImplementedError
+
+
+class LaneQueue(Queue):
+    """One lane of a `mix`, read only as far as its share needs."""
+
+    def __init__(self, lane: Lane, number: int, spec: PackedSpec, selection: Selection, seed: int) -> None:
+        super().__init__(number, selection.weights[lane.name] or 0.0, spec)
+        self.lane, self.parts, self._selection, self._seed = lane, list[LanePiece](), selection, seed
+        self.documents = self.tokens = 0  # fit for training, among the parts so far
+        self._windows: list[range] = []
+        self._epoch = self._next = 0  # the window that is queued next
+        self._ends: list[int] = []  # how many windows each earlier epoch covered
+        self._begun = 0  # the last epoch that a shard has drawn on
+        self._cached = (-1, NO_ITEMS)
+
+    def reveal(self, horizon: int) -> None:
+        """New data comes before an epoch not yet begun."""
+        if horizon > self._horizon and self._epoch > self._begun:
+            self._epoch, self._next = self._begun, self._ends[self._begun]
+            del self._ends[self._begun :]
+            self._hold(self.items[self.items["epoch"] <= self._begun], self.stock.used)
+        super().reveal(horizon)
+
+    def take(self, chosen: np.ndarray, used: float) -> np.ndarray:
+        items = super().take(chosen, used)
+        self._begun = max(self._begun, int(items["epoch"].max(initial=0)))
+        return items
 
     def _advance(self, epochs: int) -> np.ndarray | None:
         if self._epoch >= epochs:
@@ -220,38 +211,93 @@ class Queue:
         if fresh:
             self.documents += int(np.count_nonzero(items["offset"] == 0))
             self.tokens += int(items["length"].sum())
-        items = shuffled(items, draw(self._planning.recipe.seed, first.file, first.piece, self._epoch))
+        items = shuffled(items, draw(self._seed, first.file, first.piece, self._epoch))
         items["epoch"], items["repeat"] = self._epoch, self._next < max(self._ends[-1:], default=0)
         self._next += 1
         return items
 
     def _open_window(self) -> bool:
         """A window never spans batches, so a refresh leaves the earlier ones as they were."""
-        start = stop = self._windows[-1].stop if self._windows else 0
-        screened = self.lane.kind == "chat" and self._screen.concerns(self.lane.name)
-        while stop < start + WINDOW:
-            if stop == len(self.parts):
-                self.parts += filter(None, [next(self._source, None)])
-            if stop == len(self.parts) or self.parts[stop].batch > min(
-                self._horizon, self.parts[start].batch
-            ):
-                break
-            self._planning.admit(part := self.parts[stop])
-            if screened or self._maker.has_cuts(part):
-                self._maker.expect(part)
-            stop += 1
-        for part in self.parts[start:stop] if screened else ():
-            self._screen.apply(self.lane.name, part, self._maker.written(part))
-        if stop > start:
-            self._windows.append(range(start, stop))
-        return stop > start
+        start, last_batch = len(self.parts), self._horizon
+        while len(self.parts) < start + WINDOW and (
+            part := self._selection.piece(self.lane.name, len(self.parts), last_batch)
+        ):
+            self.parts.append(part)
+            last_batch = part.batch
+        if len(self.parts) > start:
+            self._windows.append(range(start, len(self.parts)))
+        return len(self.parts) > start
 
     def _items(self, window: int) -> np.ndarray:
         if self._cached[0] != window:
-            found = joined([self._maker.of(self.parts[number], number) for number in self._windows[window]])
-            found["lane"] = self.number
-            self._cached = window, found
+            self._cached = window, _window(self.parts, self._windows[window], self.number, self._spec.seq_len)
         return self._cached[1]
+
+
+def _window(parts: Sequence[LanePiece], numbers: Iterable[int], lane: int, width: int) -> np.ndarray:
+    items = joined([items_of(parts[number], parts[number].kept()[0], number, width) for number in numbers])
+    items["lane"] = lane
+    return items
+
+
+STEP_TOKENS = 1 << 22
+
+
+class SetQueue(Queue):
+    """Every document of every lane, `repeat` times. Each batch's lanes are spread evenly over that batch."""
+
+    def __init__(self, spec: PackedSpec, selection: Selection, seed: int) -> None:
+        super().__init__(0, 1.0, spec)
+        self._lanes, self._seed = list(selection.lanes.values()), seed
+        self.parts = [list(selection.training(lane.name)) for lane in self._lanes]
+        self._batches = sorted({part.batch for parts in self.parts for part in parts})
+        self._steps: Iterator[np.ndarray] = iter(())
+
+    def _advance(self, epochs: int) -> np.ndarray | None:
+        while (
+            (items := next(self._steps, None)) is None and self._batches and self._batches[0] <= self._horizon
+        ):
+            self._steps = self._mixed(self._batches.pop(0))
+        return items
+
+    def _mixed(self, batch: int) -> Iterator[np.ndarray]:
+        """Each step takes the same fraction of every lane, and shuffles it."""
+        own = [[at for at, part in enumerate(parts) if part.batch == batch] for parts in self.parts]
+        totals = [
+            lane.spec.repeat * sum(int(parts[at].kept()[1]["length"].sum()) for at in numbers)
+            for lane, parts, numbers in zip(self._lanes, self.parts, own, strict=True)
+        ]
+        count = -(-sum(totals) // min(STEP_TOKENS, self._spec.rows_per_shard * self._spec.seq_len))
+        lanes = [
+            _in_steps(self._epochs(lane, own[lane]), total, count)
+            for lane, total in enumerate(totals)
+            if total
+        ]
+        for step, groups in enumerate(zip(*lanes, strict=True)):
+            yield shuffled(joined(groups), draw(self._seed, "step", batch, step))
+
+    def _epochs(self, lane: int, numbers: list[int]) -> Iterator[np.ndarray]:
+        for epoch in range(self._lanes[lane].spec.repeat):
+            for at in range(0, len(numbers), WINDOW):
+                items = _window(self.parts[lane], numbers[at : at + WINDOW], lane, self._spec.seq_len)
+                items["epoch"], items["repeat"], first = epoch, epoch > 0, self.parts[lane][numbers[at]]
+                yield shuffled(items, draw(self._seed, first.file, first.piece, epoch))
+
+
+def _in_steps(windows: Iterator[np.ndarray], total: int, count: int) -> Iterator[np.ndarray]:
+    """Deals the documents, of `total` tokens before any cut, into `count` groups of about one size."""
+    held, step, before = list[np.ndarray](), 0, 0
+    for items in windows:
+        ends = before + np.cumsum(np.where(items["offset"] == 0, items["whole"], 0), dtype=np.int64)
+        steps = np.minimum(((ends - items["whole"] / 2) / total * count).astype(np.int64), count - 1)
+        before, at = int(ends[-1]) if len(ends) else before, 0
+        while len(steps) and step < steps[-1]:
+            stop = int(np.searchsorted(steps, step, "right"))
+            yield joined([*held, items[at:stop]])
+            held, step, at = [], step + 1, stop
+        held.append(items[at:])
+    yield joined(held)
+    yield from itertools.repeat(NO_ITEMS, count - step - 1)
 
 
 # A conversation's effort, and the fewest characters of reasoning that it takes.

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 from shardmill.base.digests import digest, engine_sha256
 from shardmill.base.disk import write_whole
 from shardmill.base.store import Store
-from shardmill.layouts.base import Planning
+from shardmill.base.workers import Workers
 
 Task = Callable[..., list[np.ndarray]]
 _CHECKSUM = 32
@@ -20,13 +20,16 @@ def array_digest(array: np.ndarray) -> str:
     return xxh3_128_hexdigest(np.ascontiguousarray(array).view(np.uint8).data)
 
 
-def start(planning: Planning, inputs: object, task: Task, *arguments: Any) -> Callable[[], list[np.ndarray]]:
-    """`inputs` names everything that decides the task's arrays. Returns what waits for them."""
-    key = digest(engine_sha256(), task.__name__, inputs)
-    planning.stored.add(key)
-    if (found := _load(planning.store, key)) is not None:
-        return lambda: found
-    return planning.workers.submit_first(_run_and_keep, planning.store, key, task, arguments).result
+class Tasks:
+    def __init__(self, store: Store, workers: Workers) -> None:
+        self._store, self._workers, self.keys = store, workers, set[str]()
+
+    def run(self, inputs: object, task: Task, *arguments: Any) -> list[np.ndarray]:
+        """`inputs` names everything that decides the task's arrays."""
+        self.keys.add(key := digest(engine_sha256(), task.__name__, inputs))
+        if (found := _load(self._store, key)) is not None:
+            return found
+        return self._workers.submit_first(_run_and_keep, self._store, key, task, arguments).result()
 
 
 def _run_and_keep(store: Store, key: str, task: Task, arguments: tuple[Any, ...]) -> list[np.ndarray]:

@@ -10,8 +10,8 @@ import numpy as np
 from shardmill.base.display import table
 from shardmill.base.errors import ShardmillError
 from shardmill.base.workers import Workers
-from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts.base import Layout, Planning
+from shardmill.lanes.selection import Selection
+from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.rows.checks import (
     check_block,
     check_rates,
@@ -29,8 +29,6 @@ from shardmill.reader.layouts import RowsSet
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
-from shardmill.tokenizing import load_tokenizer
-from shardmill.tokenizing.files import find_tokenizer
 
 # With more files than this, neighbours from one corpus share a line.
 FILES_LISTED = 64
@@ -42,7 +40,7 @@ SHORT = """\
 Each training row had a {chance:.2%} chance of being cut at a uniform length from 1 to {longest} and filled \
 with id {pad}. Token counts leave out that padding."""
 VALIDATION = """\
-The validation split is {count:,} documents of one corpus, packed apart and never padded. Data that is added \
+The validation split is {count:,} documents, packed apart and never padded. Data that is added \
 later does not change it."""
 EXAMPLE = """\
 ```python
@@ -58,12 +56,13 @@ for file in sorted(Path({folder!r}).glob("train_*.npy")):
 
 def describe_rows(spec: RowsSpec, tokenizer: TokenizerRecord, record: SetRecord) -> list[str]:
     short = SHORT.format(chance=spec.short_rows, longest=spec.seq_len - 1, pad=pad_id(tokenizer))
+    held = sum(counts.documents for counts in record.totals("validation").values())
     return [
         _corpora(record),
         _files(spec, record),
         FORMAT.format(width=spec.seq_len),
         short if spec.short_rows else "",
-        VALIDATION.format(count=spec.val_documents) if spec.val_documents else "",
+        VALIDATION.format(count=held) if held else "",
         EXAMPLE.format(folder=spec.folder or "."),
     ]
 
@@ -94,23 +93,12 @@ def _files(spec: RowsSpec, record: SetRecord) -> str:
     return table(["Files", "Corpus", "Rows", "Tokens"], rows)
 
 
-HIGHEST_ID = 65_535
-
-
 class Rows(Layout[RowsSpec]):
     summary = "uint16 rows of one width, with documents running across them"
     has_masks = False
 
     def prepare(self, planning: Planning) -> None:
-        tokenizer, named = planning.tokenizer, planning.recipe.tokenizer
-        highest = tokenizer.vocab_size - 1
-        if highest > HIGHEST_ID and named.vocab_size:  # an embedding may be larger than the tokenizer
-            highest = load_tokenizer(find_tokenizer(named, tokenizer.revision)).vocab_size - 1
-        if highest > HIGHEST_ID:
-            raise ShardmillError(
-                f"`sets.{self.name}`: the `rows` layout holds uint16 ids, up to {HIGHEST_ID:,}, but the "
-                f"tokenizer's highest is {highest:,}. Use the `flat` or `packed` layout, or a smaller tokenizer."
-            )
+        tokenizer = planning.tokenizer
         if self.spec.short_rows and pad_id(tokenizer) is None:
             raise ShardmillError(
                 f"`sets.{self.name}.short_rows` needs a padding token, and the tokenizer has neither PAD nor "
@@ -126,33 +114,18 @@ class Rows(Layout[RowsSpec]):
     @staticmethod
     def suggest(surveys: Mapping[str, Surveyed]) -> Iterator[Keys]:
         width = max(2, min(512, power_below(min(survey.tokens for survey in surveys.values()) / 8)))
-        first = next(iter(surveys.values()))
-        held = min(5000, int(VALIDATION_SHARE * first.documents))
-        # The validation documents must fill a row, whatever their lengths turn out to be.
-        for documents in dict.fromkeys([held if held * np.median(first.lengths) >= 4 * width else 0, 0]):
+        drawn = [survey for survey in surveys.values() if not survey.has_validation]
+        held = min(5000, int(VALIDATION_SHARE * sum(survey.documents for survey in drawn)))
+        # Each lane's validation documents must fill a row, whatever their lengths turn out to be.
+        fills = held and held * min(np.median(survey.lengths) for survey in drawn) >= 4 * width * len(drawn)
+        for documents in dict.fromkeys([held if fills else 0, 0]):
             yield {
                 "seq_len": (width, "the width of a row"),
-                "val_documents": (documents, "the last documents of the first lane"),
-                "lanes": (list(surveys), "in order; each starts a new shard"),
+                "val_documents": (documents, "drawn from all files"),
             }
 
-    def pick_validation(self, planning: Planning) -> dict[str, list[ValidationDocument]]:
-        if not (size := self.spec.val_documents):
-            return {}
-        previous = planning.previous
-        lane = next(
-            n for n in [*previous.suspended, *previous.validation, *planning.lanes] if n in planning.lanes
-        )
-        picks = planning.pick_validation(lane, size, "documents")
-        if len(picks) < size:
-            raise ShardmillError(
-                f"`sets.{self.name}.val_documents` is {size:,}, but `{lane}`, which the validation split comes "
-                f"from, has {len(picks):,} documents. Add data, or lower `val_documents`."
-            )
-        return {lane: picks}
-
-    def plan(self, planning: Planning) -> None:
-        RowsPlanner(self.name, self.spec, planning).plan()
+    def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
+        return RowsPlanner(self.name, self.spec, planning, selection).plan()
 
     def details(self, record: SetRecord) -> dict[str, Any]:
         if not any(UNKNOWN in shard.figures for shard in record.shards):
@@ -160,6 +133,13 @@ class Rows(Layout[RowsSpec]):
         unknown = dict.fromkeys(record.lanes, 0)
         for shard in record.shards:
             unknown[shard.lanes[0]] += shard.figures[UNKNOWN]
+        for lane, counts in record.totals().items():
+            if unknown[lane] > self.spec.max_unknown * counts.tokens:
+                raise ShardmillError(
+                    f"Lane `{lane}` is {unknown[lane] / counts.tokens:.1%} UNK, which is over "
+                    f"`sets.{self.name}.max_unknown`. The tokenizer may be the wrong one, or the text may lack the "
+                    "cleaning or word segmentation that it was trained on. Mend that, or raise `max_unknown`."
+                )
         return {UNKNOWN: unknown}
 
     def read(self, folder: Path, shard: ShardRecord) -> Iterator[Block]:

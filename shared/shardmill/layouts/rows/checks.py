@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardmill.lanes.selection import ALREADY_IN_SET
 from shardmill.layouts.rows.files import (
     SHORT,
     UNKNOWN,
@@ -17,7 +18,6 @@ from shardmill.layouts.rows.files import (
     read_shard,
     unk_id,
 )
-from shardmill.layouts.rows.plan import REASON
 from shardmill.layouts.shards import Block, Unreadable
 from shardmill.layouts.unindexed import BLOCK_TOKENS, Fault, Faults, first_of_each
 from shardmill.reader.files import mapped_rows
@@ -26,7 +26,6 @@ from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Counts, SetRecord, ShardRecord, TokenizerRecord
 
 PAD, MASK = 0, 4  # in a folder with no index to name them
-SUSPECT_UNK_RATE = 0.01
 FALSE_ALARM = 1e-9  # at most this share of fair releases falls outside the short-row bounds
 
 
@@ -80,7 +79,9 @@ def check_shares(spec: RowsSpec, record: SetRecord, counted: dict[str, Counts]) 
             yield Finding("mixture_shares", INDEX_FILE, message)
         elif not found[name]:
             cause = (
-                "its files are in the set already" if REASON in lane.account.dropped else "it fills no row"
+                "its files are in the set already"
+                if ALREADY_IN_SET in lane.account.dropped
+                else "it fills no row"
             )
             yield Finding("mixture_shares", INDEX_FILE, f"has no shard of `{name}`: {cause}", warning=True)
     for shard in record.shards:
@@ -100,7 +101,7 @@ def check_rates(
     spec: RowsSpec, folder: Path, tokenizer: TokenizerRecord, record: SetRecord
 ) -> Iterator[Finding]:
     """Sums the figures that each shard's own check has confirmed. An index of format 1 lacks them."""
-    unk, unknown, tokens, rows, short = unk_id(tokenizer), Counter[str](), Counter[str](), 0, 0
+    unk, unknown, rows, short = unk_id(tokenizer), Counter[str](), 0, 0
     for shard in record.shards:
         try:
             figures = shard.figures or figures_of(read_shard(spec, folder, shard), unk)
@@ -110,7 +111,6 @@ def check_rates(
             rows, short = rows + shard.slots // spec.seq_len, short + figures.get(SHORT, 0)
         for lane in shard.lanes[:1] if unk is not None else ():
             unknown[lane] += figures.get(UNKNOWN, 0)
-            tokens[lane] += shard.counts[0].tokens
     if not plausible(min(short, rows), rows, spec.short_rows):
         message = (
             f"asks for {spec.short_rows:.2%} short rows, but {short:,} of {rows:,} training rows are short"
@@ -121,12 +121,6 @@ def check_rates(
             yield Finding(
                 "token_counts", INDEX_FILE, f"does not list the {count:,} UNK ids that `{lane}` has"
             )
-        if count > SUSPECT_UNK_RATE * tokens[lane]:
-            message = (
-                f"has {count / max(tokens[lane], count):.1%} UNK in `{lane}`. The tokenizer may be the wrong one, "
-                "or the text may lack the cleaning or word segmentation that the tokenizer was trained on"
-            )
-            yield Finding("token_counts", INDEX_FILE, message, warning=True)
 
 
 def listed_unknown(record: SetRecord) -> dict[str, int]:

@@ -25,6 +25,7 @@ from shardmill.layouts.shards import (
     Unreadable,
     read_array,
 )
+from shardmill.reader.checksums import BlockChecksums
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.index import ShardContents, ShardRecord, TokenizerRecord
 
@@ -77,7 +78,7 @@ class Grid:
         return spans, owners
 
 
-VERSION = 1
+VERSION = 2
 UNKNOWN, SHORT = "unk_tokens", "short_rows"  # a shard's figures. The set's details sum the first by lane
 DTYPE = np.dtype("<u2")
 
@@ -143,6 +144,7 @@ class RowsUnit(Unit):
                 counts=counts,
                 fingerprint=fingerprint,
                 figures=figures_of(block, self.unk),
+                blocks=BlockChecksums().add(ids, None, spans).text(),
             )
         ]
 

@@ -3,23 +3,21 @@
 A corpus is what one refresh added to one lane. It starts a new shard, which the lane's leftover opens.
 """
 
-import heapq
 import itertools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.base.digests import bytes_digest
 from shardmill.base.display import reasons
 from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
+from shardmill.lanes.selection import Corpus, Selection
 from shardmill.lanes.validation import ValidationDocument, runs_of
-from shardmill.layouts.base import Planning
+from shardmill.layouts.base import Placed, Planning, ShardNumbers
 from shardmill.layouts.rows.files import Grid, RowsUnit, file_names, pad_id, unk_id
 from shardmill.layouts.shards import Placement
 from shardmill.recipe.sets import RowsSpec
@@ -45,80 +43,44 @@ class Leftover(NamedTuple):
     begun: bool = False  # whether a shard holds any of those
 
 
-class Corpus(NamedTuple):
-    batch: int
-    lane: Lane
-    parts: Iterator[LanePiece]
-
-    @property
-    def name(self) -> str:
-        return f"{self.lane.name}/{self.batch}"
-
-
 class RowsPlanner:
-    def __init__(self, name: str, spec: RowsSpec, planning: Planning) -> None:
-        self._name, self._spec, self._planning = name, spec, planning
-        self._repeats, self._shards = Repeats(planning), 0
+    def __init__(self, name: str, spec: RowsSpec, planning: Planning, selection: Selection) -> None:
+        self._name, self._spec, self._planning, self._selection = name, spec, planning, selection
+        self._shards = 0
 
-    def plan(self) -> None:
+    def plan(self) -> Placed:
         """A shard is emitted as soon as it is full, so it is written while later pieces are tokenized."""
         planning, leftovers = self._planning, defaultdict[str, Leftover](Leftover)
-        self._order_corpora()
-        for corpus in self._corpora():
+        numbers = ShardNumbers(planning.previous)
+        for corpus in self._selection.corpora:
             lane = corpus.lane
             if corpus.batch < planning.previous.old_batches:
                 _lose(lane, leftovers.pop(lane.name, Leftover()))
-            indexes = (planning.shard_index(f"{corpus.name}/{number}") for number in itertools.count())
-            leftovers[lane.name] = self._cut(lane, leftovers[lane.name], self._admitted(corpus), indexes)
+            indexes = (numbers[f"{corpus.name}/{number}"] for number in itertools.count())
+            leftovers[lane.name] = self._cut(lane, leftovers[lane.name], self._training(corpus), indexes)
         for name, leftover in leftovers.items():
             _lose(planning.lanes[name], leftover)
-        if not self._shards:
+        if not (training := self._shards):
             raise self._nothing_to_train()
-        for name, picks in planning.validation.items():
-            if sum(pick.length for pick in picks) < self._spec.seq_len:
-                raise ShardmillError(
-                    f"`sets.{self._name}`: the {len(picks):,} validation documents do not fill one row of "
-                    f"{self._spec.seq_len:,} tokens. Raise `val_documents`."
-                )
+        countdown, validation = itertools.count(-1, -1), self._selection.validation
+        for name, picks in validation.items():
             lane = planning.lanes[name]
-            _lose(lane, self._cut(lane, Leftover(), _picked(picks), itertools.count(-1, -1)))
+            _lose(lane, self._cut(lane, Leftover(), _picked(picks), countdown))
+        is_new = not any(split.awaited for split in self._selection.splits.values())
+        if self._shards == training and any(validation.values()) and is_new:
+            raise ShardmillError(
+                f"`sets.{self._name}`: the {sum(map(len, validation.values())):,} validation documents do not fill "
+                f"one row of {self._spec.seq_len:,} tokens. Raise `val_documents`."
+            )
+        return Placed(numbers.known)
 
-    def _corpora(self) -> Iterator[Corpus]:
-        """Batch after batch, so that new data never displaces a document of a finished shard."""
-
-        def of(lane: Lane) -> Iterator[Corpus]:
-            return (Corpus(batch, lane, parts) for batch, parts in itertools.groupby(lane, lambda p: p.batch))
-
-        return heapq.merge(*map(of, self._planning.lanes.values()), key=lambda corpus: corpus.batch)
-
-    def _order_corpora(self) -> None:
-        """Of two equal corpora the one that came first stays, even if a new lane is listed before it."""
-        planning, previous = self._planning, self._planning.previous
-        batches = sorted({(extent.pin.batch, extent.source) for extent in planning.files.values()})
-        present = {
-            f"{name}/{batch}": None
-            for batch, own in itertools.groupby(batches, lambda each: each[0])
-            for sources in [{source for _, source in own}]
-            for name, lane in planning.lanes.items()
-            if sources.intersection(lane.spec.source)
-        }
-        ranks = {name: rank for rank, name in enumerate(previous.corpora)} or {
-            name: previous.shards[f"{name}/0"] for name in present if f"{name}/0" in previous.shards
-        }
-        known = present | dict.fromkeys(previous.corpora if planning.missing else ())
-        planning.corpora = tuple(sorted(known, key=lambda name: ranks.get(name, math.inf)))
-        if [name for name in planning.corpora if name in present] != list(present):
-            parts = {corpus.name: (corpus.lane, list(corpus.parts)) for corpus in self._corpora()}
-            for lane, own in (parts[name] for name in planning.corpora if name in parts):
-                for part in own:
-                    self._repeats.drop(lane, part)
-
-    def _admitted(self, corpus: Corpus) -> Iterator[SizedSlice]:
-        for part in corpus.parts:
-            self._repeats.drop(corpus.lane, part)
-            self._planning.admit(part)
-            indexes, table = part.kept()
-            yield SizedSlice(part, indexes, table["length"].copy())  # a view would keep the whole table
+    def _training(self, corpus: Corpus) -> Iterator[SizedSlice]:
+        for repeat in range(corpus.lane.spec.repeat):
+            for part in self._selection.training(corpus.lane.name, corpus.batch):
+                indexes, table = part.kept()
+                if repeat:
+                    corpus.lane.account.repeat(table["length"])
+                yield SizedSlice(part, indexes, table["length"].copy())  # a view would keep the whole table
 
     def _cut(
         self, lane: Lane, leftover: Leftover, stretches: Iterable[SizedSlice], indexes: Iterator[int]
@@ -209,36 +171,3 @@ def _between(held: list[SizedSlice], start: int, stop: int) -> list[SizedSlice]:
         for each, at in zip(held, before, strict=False)
         if start - len(each.indexes) < at < stop
     ]
-
-
-REASON = "already_in_set"
-
-
-class Repeats:
-    """Drops each piece whose documents are those of a piece in another file or lane that came earlier.
-
-    It costs a digest a piece, where `dedup: exact` costs a hash a document and thins a corpus too.
-    """
-
-    def __init__(self, planning: Planning) -> None:
-        self._files, self._old_batches = planning.files, planning.previous.old_batches
-        self._first: dict[tuple[str, int | None], tuple[Lane, LanePiece]] = {}
-        self._seen: set[int] = set()
-
-    def drop(self, lane: Lane, part: LanePiece) -> None:
-        if id(part) in self._seen:
-            return
-        self._seen.add(id(part))
-        extent, name = self._files[part.file], bytes_digest(part.table["hash"].tobytes())
-        anywhere, in_place = (
-            self._first.setdefault((name, start), (lane, part))
-            for start in (None, extent.taken[part.piece].start)
-        )
-        # Appended lines are no corpus that comes again, unless another file or lane has them at the same place.
-        home, original = in_place if extent.pin.start and part.batch >= self._old_batches else anywhere
-        if home is lane and original.file == part.file:
-            return
-        indexes, table = part.kept()
-        if home.spec.max_tokens:  # the cap may have left out some of the original
-            indexes = indexes[np.isin(table["hash"], original.kept()[1]["hash"])]
-        part.drop(indexes, REASON)
