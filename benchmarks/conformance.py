@@ -9,6 +9,8 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import numpy as np
 
 from benchmarks.conformance_cases import BOS, EOS, KINDS, all_templates, base_tokenizer, cases
 from benchmarks.harness import empty_folder, peers_python, timed
+from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
 from shardmill.checks.fidelity.comparing import faults
 from shardmill.checks.fidelity.expected import Document, Expected
@@ -49,8 +52,8 @@ def save_tokenizer(folder: Path, base: dict[str, Any], template: Path, added: di
     return folder
 
 
-def fingerprint(ids: Any, mask: Any) -> str:
-    return hashlib.sha256(np.array([ids, mask], "<u4")).hexdigest()[:12]
+def fingerprint(ids: Any, mask: Any, lengths: Any) -> str:
+    return hashlib.sha256(np.concatenate([ids, mask, lengths[:-1]]).astype("<u4")).hexdigest()[:12]
 
 
 def verdicts(folder: Path, expected: dict[str, Any]) -> Iterator[tuple[str, Verdict]]:
@@ -75,9 +78,11 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
     if not expected:
         return WRONG, "accepted, though transformers fails on it, or leaves out or reorders a turn"
     ids, mask, decode = encoded.ids, encoded.mask, encoder.tokenizer.decode
-    if fingerprint(ids, mask) != (expected if isinstance(expected, str) else fingerprint(**expected)):
+    if fingerprint(ids, mask, encoded.lengths) != (expected if isinstance(expected, str) else fingerprint(**expected)):
         if isinstance(expected, str):
             return WRONG, f"other ids or mask: trains {decode(ids[mask == 1])!r}"
+        if len(encoded.lengths) != len(expected["lengths"]):
+            return WRONG, f"{len(encoded.lengths)} documents, not {len(expected['lengths'])}"
         if ids.tolist() != expected["ids"]:
             return (
                 WRONG,
@@ -87,13 +92,16 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
             WRONG,
             f"trains {decode(ids[mask == 1])!r}, not {decode(ids[np.array(expected['mask'], bool)])!r}",
         )
-    for _, fault in mask_faults(ids, mask, np.zeros(1, int), encoder.rules):
+    bounds = bounds_of(encoded.lengths)
+    for _, fault in mask_faults(ids, mask, bounds[:-1], encoder.rules):
         return WRONG, f"the mask check fails it: {fault}"
     counted = frozenset(account.unread), frozenset([*encoded.flagged, *account.flagged])
-    for fault in faults(
-        Document(ids, mask, True), record, None, Expected(job, encoder.tokenizer.special, *counted)
-    ):
-        return WRONG, f"source_fidelity fails it: {fault}"
+    parts = tuple(Document(ids[a:b], mask[a:b], len(bounds) == 2) for a, b in pairwise(bounds))
+    for part in parts:
+        for fault in faults(
+            replace(part, parts=parts), record, None, Expected(job, encoder.tokenizer.special, *counted)
+        ):
+            return WRONG, f"source_fidelity fails it: {fault}"
     return EXACT, ""
 
 

@@ -78,6 +78,11 @@ def cases() -> dict[str, dict[str, Any]]:
         ],
         "reasoning": [user(1), reply(1, think=True)],
         "reasoning twice": [system, user(1), reply(1, think=True), user(2), reply(2, think=True)],
+        "reasoning in some replies": [
+            *(user(1), reply(1), user(2), reply(2, think=True)),
+            *(user(3), reply(3), user(4), reply(4, think=True)),
+        ],
+        "reasoning only at first": [user(1), reply(1, think=True), user(2), reply(2)],
     }
     tool_use = {
         "tools unused": [user(1), reply(1)],
@@ -96,6 +101,10 @@ def cases() -> dict[str, dict[str, Any]]:
             reply(4),
         ],
         "reasoning and call": [user(1), call(1, think=True), result(1), reply(2, think=True)],
+        "reasoning and call, then more": [
+            *(user(1), call(1, think=True), result(1), reply(2, think=True)),
+            *(user(3), reply(3, think=True)),
+        ],
         "text and call": [user(1), call(1, text="{} will tell."), result(1), reply(2)],
     }
     off = {"enable_thinking": False}

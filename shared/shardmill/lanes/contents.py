@@ -17,6 +17,7 @@ from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, va
 from shardmill.lanes.sampling import RecordSample
 from shardmill.recipe.functions import FAULTS
 from shardmill.sources.formats.base import Piece
+from shardmill.sources.passages import Passage
 from shardmill.tokenizing.chat.conversation import Conversation
 
 # Of the record, of its text or conversation as it was read, and of that as it is tokenized. Any one finds it again.
@@ -31,15 +32,18 @@ class PieceContents:
         self._job, self._piece, self.account = job, piece, OpenPieceAccount()
         self.first_rows: dict[str, list[int]] = {}
         self._spoken: dict[int, str] = {}
+        self.passages: dict[int, Passage] = {}  # by row, as they were read
         select, entry_of = selector(job, self.account.flagged), entry_maker(job, self.account)
         flattened = reader_for(job) if job.sketched and (job.holds, job.kind) == ("chat", "text") else None
-        sampled, records = sample.rows if sample else (), piece.records()
+        records = piece.records()
         self.entries: list[Entry] = []
         for row, record in records if rows is None else (each for each in records if each[0] in rows):
+            if type(record) is Passage:
+                self.passages[row] = record
             try:
                 record = select(record)
-                if row in sampled and sample:
-                    sample.add(row, record)
+                if sample:
+                    sample.offer(row, record)
                 self.entries.append(entry_of(row, record))
                 if flattened and (conversation := flattened.read_if_known(record)):
                     strips = job.options.reasoning == "strip"
@@ -68,9 +72,14 @@ class PieceContents:
 
     def final(self) -> list[Any]:
         """What is tokenized. A text that is rewritten to nothing will be dropped, and holds its place until then."""
-        if not self._job.filters.rewrites:
-            return [entry[1] for entry in self.entries]
-        return [text or entry[1] for entry, text in zip(self.entries, self.stages[-1].strings, strict=True)]
+        values = [entry[1] for entry in self.entries]
+        if self._job.filters.rewrites:
+            values = [text or value for value, text in zip(values, self.stages[-1].strings, strict=True)]
+        if self.passages and self._job.kind == "text":
+            # A lane's functions return plain strings, which must keep their place in the continuous text.
+            passages = (self.passages.get(entry[0]) for entry in self.entries)
+            values = [v if p is None else p.with_text(v) for p, v in zip(passages, values, strict=True)]
+        return values
 
     def compared(self, encoder: Any) -> list[str]:
         """What near-duplicates are found by."""

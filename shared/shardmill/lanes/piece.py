@@ -82,6 +82,8 @@ def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> tuple[PieceCont
     if job.clean or job.filters.rewrites:
         for entry, text in zip(entries, final, strict=True):
             sample.rewrite(entry[0], text)
+    for row, passage in contents.passages.items():
+        sample.mark(row, passage)
     encoded = encoder_for(job).encode(final)
     for position, rejected in sorted(encoded.rejected.items()):
         contents.reject(entries[position][0], rejected)

@@ -9,6 +9,7 @@ import orjson
 from shardmill.base.shuffling import scramble
 from shardmill.base.store import Store
 from shardmill.sources.formats.base import Piece
+from shardmill.sources.passages import Passage
 
 RECORDS = 48  # of one piece
 BUDGET = 96 << 10  # bytes of one piece, after which no further record is kept
@@ -19,14 +20,19 @@ class RecordSample:
     """Records are kept as the lane's `transform` left them. The rows are drawn from the piece's digest."""
 
     def __init__(self, piece: Piece) -> None:
-        self.rows = set(range(1, RECORDS + 1))
+        rows = set(range(1, RECORDS + 1))
         if piece.rows > RECORDS:
             draws = scramble(int(piece.digest[:16], 16), np.arange(RECORDS)) % np.uint64(piece.rows)
-            self.rows = {row + 1 for row in draws.tolist()}
-        self._kept: dict[int, dict[str, str]] = {}
+            rows = {1, *(row + 1 for row in draws.tolist())}
+        self._drawn = sorted(rows, reverse=True)
+        self._kept: dict[int, dict[str, Any]] = {}
         self._size = 0
 
-    def add(self, row: int, record: Any) -> None:
+    def offer(self, row: int, record: Any) -> None:
+        """Keeps the first record at or after each drawn row, since a record may span many lines."""
+        if not self._drawn or row < self._drawn[-1]:
+            return
+        self._drawn = [drawn for drawn in self._drawn if drawn > row]
         if self._size < BUDGET:
             try:
                 text = orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY).decode()
@@ -39,6 +45,11 @@ class RecordSample:
         """Notes the text that a `clean` function or a filter put in place of the record's own."""
         if row in self._kept:
             self._kept[row]["text"] = json.dumps(text)
+
+    def mark(self, row: int, passage: Passage) -> None:
+        """Notes where a passage stands in its continuous text."""
+        if row in self._kept:
+            self._kept[row]["passage"] = passage.lead, passage.last
 
     def save(self, key: str, store: Store) -> None:
         store.put_note(key, list(self._kept.items()), "samples")

@@ -138,6 +138,8 @@ class ShardComparison:
         mask = None if block.mask is None else block.mask[place]
         lengths = piece.lengths.get(row, {})
         document, found = Document(ids, mask, whole=[len(ids)] == list(lengths.values())), []
+        if "passage" in kept:
+            document = replace(document, lead=kept["passage"][0], last=kept["passage"][1])
         if len(lengths) > 1:
             # The other parts may be in other shards, so the store's stand for them, as this one must for its own.
             parts = piece.parts(row)

@@ -12,6 +12,7 @@ from shardmill.checks.fidelity.reference import Reference, reference_of
 from shardmill.checks.fidelity.strings import String, strings_of
 from shardmill.checks.fidelity.turns import turn_faults
 
+_AT_EDGE = re.compile(rf"\A(?:{TAG})|(?:{TAG})\Z")
 _REPLY_LABEL = re.compile(r"(?i)(?:\n|### )assistant:")
 _OTHER_LABEL = re.compile(r"(?i)(?:\n|### )(?:human|user|function response):")
 
@@ -37,7 +38,9 @@ def faults(document: Document, record: Any, rewritten: str | None, expected: Exp
         yield from _missing(strings, "\n".join(text for _, text in parts), reference, expected)
     if job.kind == "chat" and document.mask is not None:
         yield from _wrongly_trained(document.trained_runs(reference), strings)
-        if reference.keeps_markup and job.options.template == "chat":
+        # `inline` writes reasoning between tags that are only letters, where the template would cut at them.
+        spells_tags = job.options.unsupported == "inline" and "</think>" in decoded
+        if reference.keeps_markup and job.options.template == "chat" and not spells_tags:
             yield from _chat_id_faults(document, decoded, strings, reference)
         if parts:
             yield from turn_faults(parts, record, reference, expected)
@@ -45,18 +48,21 @@ def faults(document: Document, record: Any, rewritten: str | None, expected: Exp
 
 def _text_faults(document: Document, text: str, reference: Reference, expected: Expected) -> Iterator[str]:
     options, ids, wanted = expected.job.options, document.ids.tolist(), reference.encode(text)
+    if document.lead:
+        lead, after_lead = reference.encode(document.lead), reference.encode(document.lead + text)
+        wanted = after_lead[len(lead) :] if after_lead[: len(lead)] == lead else wanted
     named = set(expected.special.values()) - {expected.special.get("unk")}
-    if reference.has_added(wanted) or not named.isdisjoint(wanted):
-        # The text spells a token, which stays text. The library cannot say so, so the letters are compared.
-        if document.whole and not holds(searchable(reference.decode(ids)), text, reference):
-            yield "lacks part of a record's text"
+    spells_token = reference.has_added(wanted) or not named.isdisjoint(wanted)
+    if (bool(reference.prefix) if options.bos is None else options.bos) and not document.lead:
+        wanted = (reference.prefix or [expected.special.get("bos", -1)]) + wanted
+    wanted += [expected.special.get("eos", -1)] * (options.eos and document.last)
+    if not spells_token and (ids == wanted or (not document.whole and _as_bytes(ids) in _as_bytes(wanted))):
         return
-    bos = reference.adds_bos if options.bos is None else options.bos
-    wanted = (
-        [expected.special.get("bos", -1)] * bos + wanted + [expected.special.get("eos", -1)] * options.eos
-    )
-    if ids != wanted and (document.whole or _as_bytes(ids) not in _as_bytes(wanted)):
+    if not (spells_token or _AT_EDGE.search(text[:64].lstrip() + text[-64:].rstrip())):
         yield "has other ids than the reference tokenizer gives for a record's text"
+    # A token that the text spells stays text, and a marker at its edge goes. The library cannot say so.
+    elif document.whole and not holds(searchable(reference.decode(ids)), text, reference):
+        yield "lacks part of a record's text"
 
 
 def _missing(strings: list[String], decoded: str, reference: Reference, expected: Expected) -> Iterator[str]:

@@ -24,6 +24,9 @@ class Document:
     whole: bool  # False for a part of a text or of a conversation
     # All the documents of a conversation that became several, given with the first of them that is compared.
     parts: tuple["Document", ...] = ()
+    # Of a passage of continuous text: the characters before it, and whether the text ends with it.
+    lead: str = ""
+    last: bool = True
 
     def trained_runs(self, reference: Reference) -> list[str]:
         mask = np.zeros(0, bool) if self.mask is None else self.mask != 0

@@ -12,7 +12,7 @@ from shardmill.tokenizing.files import TokenizerFiles
 
 class Reference:
     added: dict[int, str]  # the tokens that are matched whole, before the model sees the text
-    adds_bos = False
+    prefix: list[int]  # the ids that it puts before a text
 
     def encode(self, text: str) -> list[int]:
         """Without BOS or EOS. An added token's spelling becomes its id."""
@@ -49,7 +49,7 @@ class _Tokenizers(Reference):
             {number: token.content for number, token in library.added.items()},
         )
         bare, dressed = (library.inner.encode("a", add_special_tokens=add).ids for add in (False, True))
-        self.adds_bos = bare[:1] != dressed[:1]
+        self.prefix = dressed[: dressed.index(bare[0])] if bare and bare[0] in dressed else []
 
     def encode(self, text: str) -> list[int]:
         return self._library.encode([text], True)[0].tolist()
@@ -63,6 +63,8 @@ class _SentencePiece(Reference):
         from sentencepiece import SentencePieceProcessor
 
         self._library = SentencePieceProcessor(model_file=str(files.model), num_threads=1)
+        bos = self._library.piece_to_id(files.tokens["bos"]) if "bos" in files.tokens else self._library.bos_id()
+        self.prefix = [bos] if files.adds_bos else []
         pieces = self._library.id_to_piece(list(range(len(self._library))))
         self.added = {
             at: piece

@@ -111,21 +111,26 @@ def _answer(reply: str) -> str:
     if "<" not in reply or (THINK not in reply and END_THINK not in reply):
         return reply
     if thoughts := _OPENING_THOUGHTS.match(reply):
-        return _CODE_OR_THOUGHT.sub(r"\1", reply[thoughts.end() :]).strip()
-    before, end, after = reply.partition(END_THINK)
-    if not end or THINK in before or _MENTIONED_END.search(before[-2:] + end + after[:2]):
-        return reply
-    return after.strip()
+        reply = _CODE_OR_THOUGHT.sub(r"\1", reply[thoughts.end() :]).strip()
+    # Reasoning may be closed more than once. A tag after an opening one, in code or in a sentence, is an example.
+    code = [found.span() for found in _CODE_OR_THOUGHT.finditer(reply) if found[1]] if thoughts else []
+    cut = 0
+    for end in re.finditer(END_THINK, reply.partition(THINK)[0]):
+        mentioned = _MENTIONED_END.search(reply[max(0, end.start() - 2) : end.end() + 2])
+        if not mentioned and not any(start < end.start() < stop for start, stop in code):
+            cut = end.end()
+    return reply[cut:].strip() if cut else reply
 
 
-def inlined(conversation: Conversation, lacks: set[str]) -> Conversation:
+def inlined(conversation: Conversation, lacks: set[str], tags: tuple[str, str] = (THINK, END_THINK)) -> Conversation:
+    """Writes as text what a template `lacks`. Reasoning stands between the `tags`."""
     messages, tools = [dict(message) for message in conversation.messages], conversation.tools
     if "tool_calls" in lacks:
         messages = _without_tool_turns(messages)
     if "reasoning" in lacks:
         for message in messages:
             if IN_TAGS not in message and (thought := message.pop("reasoning_content", None)):
-                message["content"] = f"{THINK}\n{thought}\n{END_THINK}\n\n{message['content']}"
+                message["content"] = f"{tags[0]}\n{thought}\n{tags[1]}\n\n{message['content']}"
     if tools and "tools" in lacks:
         listed = _tagged(
             "tools", "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)

@@ -166,31 +166,30 @@ class Renderer:
             Strings([*tokenizer.controls, *plain]),
             Strings([*disallowed_controls(tokenizer, options.allow_tokens, reserved).strings, *plain]),
         )
-        self._find_tokens = tokenizer.template_tokens.pattern.findall
+        # What `inline` writes becomes tokens, but for tags at which the template would cut the reply.
+        hidden = Strings([THINK, END_THINK] if traits.knows_tags else [])
+        self._tags = hidden.escape(THINK), hidden.escape(END_THINK)
+        self._find_tokens = Strings({*tokenizer.template_tokens.strings} - {THINK, END_THINK}).pattern.findall
         self._plans: dict[tuple[Any, ...], ReplyMap | Rejected] = {}
 
-    def render(self, conversation: Conversation, replies: int | None) -> Rendered | None:
-        conversation, replies = (
-            as_template_takes(conversation, self.traits),
-            1 if self._last_only else replies,
-        )
+    def render(self, given: Conversation, replies: int | None) -> Rendered | None:
+        given, replies = as_template_takes(given, self.traits), 1 if self._last_only else replies
+        conversation = self._escaping.apply(given)
         if not self._inlines:
-            return self._render(conversation, replies)
+            return self._render(conversation, replies, conversation is not given)
         try:
-            rendered = self._render(inlined(conversation, self.traits.lacks), replies)
-            if not (
-                lacks := {lack for lack, flag in _OMISSIONS.items() if rendered and flag in rendered.flags}
-            ):
+            rendered = self._render(inlined(conversation, self.traits.lacks, self._tags), replies, True)
+            lacks = {lack for lack, flag in _OMISSIONS.items() if rendered and flag in rendered.flags}
+            if not lacks:
                 return rendered
         except Rejected as rejection:
             if rejection.broken:
                 raise
             lacks = {"tool_calls"}
         # The template has a place for such things, but not as they stand in this conversation.
-        return self._render(inlined(conversation, self.traits.lacks | lacks), replies)
+        return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies, True)
 
-    def _render(self, given: Conversation, replies: int | None) -> Rendered | None:
-        conversation = self._escaping.apply(given)
+    def _render(self, conversation: Conversation, replies: int | None, may_be_escaped: bool) -> Rendered | None:
         plan, messages = self._plan(conversation), conversation.messages
         first, last = _first_trained(messages, replies), len(messages) - 1
         omitted = {"tools"} if plan.omits_tools else set()
@@ -212,8 +211,8 @@ class Renderer:
             raise Rejected("invalid_unicode", "a lone surrogate")
         spans = self.grammar.spans(text)
         if adds_reasoning and len(spans) == len(plan.owners):
-            header_end = spans[plan.owners.index(last)][0]
-            text = with_reasoning(text, header_end, messages[last]["reasoning_content"].strip())
+            reply = spans[plan.owners.index(last)]
+            text = with_reasoning(text, reply, messages[last]["reasoning_content"].strip())
             spans = self.grammar.spans(text)
         if len(spans) != len(plan.owners):
             raise Rejected("replies_not_found", "the template's markup depends on this conversation's text")
@@ -222,7 +221,7 @@ class Renderer:
             spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
         if not spans:
             raise Rejected("no_reply", broken=False)
-        escaped = conversation is not given and NONCE in text.lower()
+        escaped = may_be_escaped and NONCE in text.lower()
         if escaped and len(self._find_tokens(unescape(text))) > len(self._find_tokens(text)):
             flags += (SPELLS_CONTROL_TOKENS,)
         return Rendered(text, spans, flags, escaped)

@@ -7,15 +7,16 @@ into the rendering, where the model writes it.
 import re
 
 from shardmill.tokenizing.chat.conversation import END_THINK, IN_TAGS, THINK, Conversation, Message
+from shardmill.tokenizing.chat.grammar import ReplyRange
 from shardmill.tokenizing.chat.probing import TemplateTraits
 
 _TAGGED = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
-_EMPTY_BLOCK = re.compile(rf"(\s*)(?:(?:{THINK})?(\s*{END_THINK}))?")
+_EMPTY_BLOCK = re.compile(rf"(\s*)(?:(?:{THINK})?(\s*{END_THINK})|{THINK}\s*)?")
 
 
 def as_template_takes(conversation: Conversation, traits: TemplateTraits) -> Conversation:
-    """Under a template that knows nothing of the tags, they stay in the reply's text."""
-    if traits.knows_tags:
+    """Under a template that knows nothing of reasoning, the tags stay in the reply's text."""
+    if traits.knows_tags or traits.takes_key:
         for message in conversation.messages:
             if len(message) > 2 or END_THINK in message["content"]:
                 messages = [
@@ -25,9 +26,11 @@ def as_template_takes(conversation: Conversation, traits: TemplateTraits) -> Con
     return conversation
 
 
-def with_reasoning(text: str, at: int, reasoning: str) -> str:
-    """`at` is where a reply's header ends. An empty block that the template wrote there is filled."""
-    found = _EMPTY_BLOCK.match(text, at)
+def with_reasoning(text: str, reply: ReplyRange, reasoning: str) -> str:
+    """A block that the template opened there, or left empty, is filled."""
+    header_end, start, _ = reply
+    opened = text.find(THINK, header_end, start)
+    found = _EMPTY_BLOCK.match(text, start if opened < 0 else opened)
     assert found
     block = f"{THINK}{reasoning}{found[2]}" if found[2] else f"{THINK}\n{reasoning}\n{END_THINK}\n\n"
     return text[: found.end(1)] + block + text[found.end() :]
@@ -36,7 +39,8 @@ def with_reasoning(text: str, at: int, reasoning: str) -> str:
 def _reply(message: Message, traits: TemplateTraits) -> Message:
     if found := _reasoning_in(message):
         opening, thought, answer = found[1] or "", found[2], found[3]
-        if traits.takes_tags and (opening or traits.reads_closing_tag):
+        if traits.takes_tags:
+            opening = opening or ("" if traits.reads_closing_tag else f"{THINK}\n")
             return message | {"content": answer, "reasoning_content": thought, IN_TAGS: opening}
         message = message | {"content": answer.lstrip()}
         if thought.strip():
