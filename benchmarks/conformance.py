@@ -78,7 +78,9 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
     if not expected:
         return WRONG, "accepted, though transformers fails on it, or leaves out or reorders a turn"
     ids, mask, decode = encoded.ids, encoded.mask, encoder.tokenizer.decode
-    if fingerprint(ids, mask, encoded.lengths) != (expected if isinstance(expected, str) else fingerprint(**expected)):
+    if fingerprint(ids, mask, encoded.lengths) != (
+        expected if isinstance(expected, str) else fingerprint(**expected)
+    ):
         if isinstance(expected, str):
             return WRONG, f"other ids or mask: trains {decode(ids[mask == 1])!r}"
         if len(encoded.lengths) != len(expected["lengths"]):

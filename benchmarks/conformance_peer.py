@@ -54,7 +54,10 @@ HEADERS = {"inkling-2": "<|message_model|>"}
 # These write the text beside a call as a turn of its own.
 TWO_TURNS = {"distill-qwen": "<｜Assistant｜>"}
 # These models reason between tags, but their templates may write none of it, even for the last reply.
-NEVER_SHOWN = {"kimi-k2-thinking": "<think>{}</think>", "deepseek|rwkv|reka|nemotron-nano-v2": "<think>\n{}\n</think>\n\n"}
+NEVER_SHOWN = {
+    "kimi-k2-thinking": "<think>{}</think>",
+    "deepseek|rwkv|reka|nemotron-nano-v2": "<think>\n{}\n</think>\n\n",
+}
 SPECIAL = (
     r"</?[|｜][^<>\n]{1,40}>|<\w+\|>|<\w+_of_\w+>|<sop>|<sep>|\[/?(?:[A-Z_]{4,}|gMASK)\]"
     r"|<SPECIAL_\d+>|<seed:[be]os>|\[e~\[|\]~b\]|\]~!b\["
@@ -148,7 +151,12 @@ def written(tokenizer, name, messages, tools, options):
         return text, text
     if "think>" not in tokenizer.chat_template:
         return text, text  # a model of that family which does not reason
-    if "</think>" in render(tokenizer, messages[:1] if messages[0]["role"] == "user" else messages[:2], tools, options, True)[-40:]:
+    if (
+        "</think>"
+        in render(
+            tokenizer, messages[:1] if messages[0]["role"] == "user" else messages[:2], tools, options, True
+        )[-40:]
+    ):
         return text, text  # thinking is off
     before = words(messages[-2])[-1]
     prompt = render(tokenizer, messages[:-1], tools, options, prompt=True).rpartition(before)[2]

@@ -63,7 +63,11 @@ class _SentencePiece(Reference):
         from sentencepiece import SentencePieceProcessor
 
         self._library = SentencePieceProcessor(model_file=str(files.model), num_threads=1)
-        bos = self._library.piece_to_id(files.tokens["bos"]) if "bos" in files.tokens else self._library.bos_id()
+        bos = (
+            self._library.piece_to_id(files.tokens["bos"])
+            if "bos" in files.tokens
+            else self._library.bos_id()
+        )
         self.prefix = [bos] if files.adds_bos else []
         pieces = self._library.id_to_piece(list(range(len(self._library))))
         self.added = {

@@ -122,7 +122,9 @@ def _answer(reply: str) -> str:
     return reply[cut:].strip() if cut else reply
 
 
-def inlined(conversation: Conversation, lacks: set[str], tags: tuple[str, str] = (THINK, END_THINK)) -> Conversation:
+def inlined(
+    conversation: Conversation, lacks: set[str], tags: tuple[str, str] = (THINK, END_THINK)
+) -> Conversation:
     """Writes as text what a template `lacks`. Reasoning stands between the `tags`."""
     messages, tools = [dict(message) for message in conversation.messages], conversation.tools
     if "tool_calls" in lacks:

@@ -189,7 +189,9 @@ class Renderer:
         # The template has a place for such things, but not as they stand in this conversation.
         return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies, True)
 
-    def _render(self, conversation: Conversation, replies: int | None, may_be_escaped: bool) -> Rendered | None:
+    def _render(
+        self, conversation: Conversation, replies: int | None, may_be_escaped: bool
+    ) -> Rendered | None:
         plan, messages = self._plan(conversation), conversation.messages
         first, last = _first_trained(messages, replies), len(messages) - 1
         omitted = {"tools"} if plan.omits_tools else set()
