@@ -34,7 +34,7 @@ def at_once(self: object, task: Callable[..., Any], *arguments: Any) -> Future:
 if __name__ == "__main__":
     workers.LocalWorkers.submit = workers.LocalWorkers.submit_first = at_once
     for owner, names in {
-        RecordSample: ["__init__", "add", "save"],
+        RecordSample: ["__init__", "offer", "save"],
         ShardComparison: ["__init__", "check"],
     }.items():
         for name in names:

@@ -52,7 +52,7 @@ class Sources:
         jobs_for = functools.cache(lambda lane, split_at: jobs_of(lane, inputs, split_at))
         jobs = {
             name: {
-                lane: jobs_for(recipe.target(lane), getattr(spec, "split_at", None))
+                lane: jobs_for(recipe.target(lane), spec.split_at)
                 for lane in spec.weights
                 if inputs.present(recipe.target(lane))
             }
