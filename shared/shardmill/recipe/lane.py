@@ -17,6 +17,9 @@ class Condition(Model):
     none_of: tuple[Scalar, ...] = Field((), description="Values to drop.")
     min: float | None = Field(None, description="The lowest number to keep.")
     max: float | None = Field(None, description="The highest number to keep.")
+    missing: Literal["keep", "drop"] | None = Field(
+        None, description="For records without the column. Default: a file in which none has it stops the build."
+    )
 
 
 def _from_values(value: Any) -> Any:
@@ -56,10 +59,10 @@ class Tokenizing(Model):
     allow_tokens: Strings = Field(
         (), description="Control tokens that replies and texts may spell out, such as `<think>`."
     )
-    unsupported: Literal["drop", "inline"] = Field(
-        "drop",
-        description="Where the template has no place for tool calls or a system prompt, `drop` counts the "
-        "conversation out. `inline` writes them, and tool definitions and reasoning too, as text.",
+    unsupported: Literal["stop", "drop", "inline"] = Field(
+        "stop",
+        description="Where the template has no place for tool calls, a system prompt, tool definitions or "
+        "reasoning: `inline` writes them as text, and `drop` leaves out what cannot be written.",
     )
 
 

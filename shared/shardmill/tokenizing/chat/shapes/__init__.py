@@ -1,7 +1,7 @@
 """Recognizes the shapes that conversations have in files, and says what a record holds besides."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from shardmill.tokenizing.chat.shapes import (
     exchanges,
     lists,
     logs,
+    markers,
     messages,
     pairs,
     preferences,
@@ -20,9 +21,11 @@ from shardmill.tokenizing.chat.shapes import (
     turns,
 )
 from shardmill.tokenizing.chat.shapes.calls import tools_of
-from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys, parsed, truth
+from shardmill.tokenizing.chat.shapes.context import context_columns
+from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys, parsed
 from shardmill.tokenizing.chat.shapes.parts import REASONING_KEYS, passages_of, reasoning_of
 from shardmill.tokenizing.chat.shapes.row import CellShape, Path, Row
+from shardmill.tokenizing.chat.variables import variables_of
 
 
 class RowShape(Protocol):
@@ -40,20 +43,20 @@ CELL_SHAPES: tuple[CellShape, ...] = (
     lists.from_cell,
     exchanges.from_cell,
     transcripts.from_cell,
+    markers.from_cell,
 )
 
 COLUMNS: dict[str, tuple[str, ...]] = {
     part: names for shape in ROW_SHAPES for part, names in shape.COLUMNS.items()
 } | {
     # These mean the same in every shape.
-    "reasoning": REASONING_KEYS,
+    "reasoning": (*REASONING_KEYS, "cot", "complex_cot", "chain_of_thought", "reasoning_trace", "think"),
     "system": logs.SYSTEM_KEYS,
     "tools": ("tools", "functions"),
     "variables": ("chat_template_kwargs", "template_kwargs"),
-    "label": ("label", "kto_tag"),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
-REJECTED_LABEL = "label_false"
+TEXT_FIELDS = ("text", "content", "document", "body")
 _PARTS_AS_JSON = re.compile(r"""\[\{"(text":|type": ?"text")|\{("role": ?"\w+", ?)?"parts":""")
 
 
@@ -67,15 +70,19 @@ class _Layout:
     plain: tuple[Any, ...]
     # A prompt's column that may as well say who asked: `user`, where another column could be the prompt.
     doubtful: Any
+    context: tuple[Path, ...]  # the columns that join the prompt
+    passed: tuple[Any, ...]  # the columns that the template reads, such as `documents`
+
+
+_BARE = _Layout({}, (), (), None, (), ())  # of a record that is only its turns
 
 
 class ConversationReader:
     """After `read`, `leftovers` holds the parts of the record that went unread, and `names` its speakers' names.
     `doubtful_prompt` is what was read as the prompt, if that may be the name of who asked.
 
-    `directed` says that the records are conversations, whatever `text` they have too. `filtered` are the columns
-    that the lane's `where` judges. `template` is the text of the template: "" if there is none, so that tools
-    and variables go unread, and None if it is not known.
+    `directed` says that the records are conversations, whatever `text` they have too. `template` is the text of
+    the template: "" if there is none, so that tools and variables go unread, and None if it is not known.
     """
 
     def __init__(
@@ -83,11 +90,11 @@ class ConversationReader:
         field: str | None,
         columns: Columns,
         directed: bool = False,
-        filtered: Collection[str] = (),
         template: str | None = None,
     ) -> None:
-        self.turns = turns.TurnReader(columns)
-        named = {part: getattr(columns, part, None) for part in COLUMNS} | {
+        self.turns = turns.TurnReader(columns, reads_markers=template != "")
+        self._columns = columns
+        named = {part: getattr(columns, part, None) for part in COLUMNS if part != "context"} | {
             "messages": columns.messages or field
         }
         self._names = {part: name for part, name in named.items() if name}
@@ -98,7 +105,7 @@ class ConversationReader:
         self._cell_shapes = tuple(s for s in CELL_SHAPES if not (keeps_text and s is transcripts.from_cell))
         if columns.messages:
             self._cell_shapes += (lists.alternating,)
-        self._filtered = set(map(folded, filtered))
+        self._passed = variables_of(template) if template else frozenset()
         self._variables = None if template is None else set(re.findall(r"\w+", template))
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
         self.leftovers: Leftovers = []
@@ -107,9 +114,8 @@ class ConversationReader:
 
     def recognizes(self, record: Any) -> bool:
         """Whether the record is a conversation, be it a broken one."""
-        has_text = isinstance(record, dict) and isinstance(
-            record.get(folded_keys(tuple(record)).get("text")), str
-        )
+        text = record.get(folded_keys(tuple(record)).get("text")) if isinstance(record, dict) else None
+        has_text = isinstance(text, str) and bool(text.strip())
         try:
             return (self._directed or not has_text) and self.read_if_known(record) is not None
         except Rejected:
@@ -122,7 +128,7 @@ class ConversationReader:
     def read(self, record: Any) -> Conversation:
         if (conversation := self.read_if_known(record)) is not None:
             return conversation
-        row = self._row(record, self._layout(record).places) if isinstance(record, dict) else None
+        row = self._row(record, self._layout(record)) if isinstance(record, dict) else None
         cell = row.take("messages").parsed() if row else Node(record, [])
         if isinstance(cell.value, list) and cell.value:
             self.turns.messages(cell)  # it says what is wrong with the first turn
@@ -131,16 +137,16 @@ class ConversationReader:
         raise Rejected("not_a_conversation", cell.path and f"`{cell.path}` holds no list of turns")
 
     def read_if_known(self, record: Any) -> Conversation | None:
-        self.doubtful_prompt = None
+        self.doubtful_prompt, self.turns.has_loss_flags = None, False
         try:
             if not isinstance(record, dict):
-                if not isinstance(record, list):
+                if not isinstance(record, list) and not markers.family_of(record):
                     return None
                 if found := self.turns.plain(record):
                     self.leftovers, self.names = [], []
                     return Conversation(found)
-                row = self._row(record, {})
-                return self._finished(row, found) if (found := row.turns(row.root)) else None
+                row = self._row(record, _BARE)
+                return self._finished(row, found, _BARE) if (found := row.turns(row.root)) else None
             layout = self._layouts.get(tuple(record)) or self._layout(record)
             if layout.doubtful:
                 self.doubtful_prompt = record[layout.doubtful]
@@ -159,24 +165,22 @@ class ConversationReader:
                     return Conversation(found)
             for shape in layout.shapes:
                 # Each shape starts afresh, since one that gives up may have taken something.
-                if found := shape.from_row(row := self._row(record, layout.places)):
-                    return self._finished(row, found)
+                if found := shape.from_row(row := self._row(record, layout)):
+                    return self._finished(row, found, layout)
             return None
         except RecursionError:
             raise Rejected("too_deep") from None
 
-    def _row(self, record: Any, places: dict[str, Path]) -> Row:
+    def _row(self, record: Any, layout: _Layout) -> Row:
         self.turns.tools, self.turns.names, self.turns.null_filled = [], [], False
         self.leftovers = []
         root, is_rendered = Node(record, self.leftovers), self._variables != set()
-        return Row(root, places, self._named, self.turns, self._cell_shapes, is_rendered)
+        return Row(root, layout.places, self._named, self.turns, self._cell_shapes, is_rendered, layout.context, self._columns.first_choice)
 
-    def _finished(self, row: Row, found: list[Message]) -> Conversation:
+    def _finished(self, row: Row, found: list[Message], layout: _Layout) -> Conversation:
         places = row.places
         if "media" in places and row.peek("media"):
             raise Rejected("has_media", broken=False)
-        if "label" in places:
-            _judge_label(row)
         if "reasoning" in places:
             _add_reasoning(row, found)
         if "system" in places and (system := _system_prompt(row)):
@@ -187,7 +191,10 @@ class ConversationReader:
             name for name in self.turns.names if name.leftovers is self.leftovers
         ]
         tools = self._tools(row) if "tools" in places or self.turns.tools else None
-        return Conversation(found, tools, self._template_variables(row) if "variables" in places else None)
+        given = {key: row.root.at(key).parsed().value for key in layout.passed}
+        variables = {key: value for key, value in given.items() if value not in (None, "", [], {})}
+        variables |= (self._template_variables(row) if "variables" in places else None) or {}
+        return Conversation(found, tools, variables or None)
 
     def _tools(self, row: Row) -> list[dict[str, Any]] | None:
         """From their column, or else from the turn that lists them."""
@@ -217,34 +224,50 @@ class ConversationReader:
             found |= {"prompt": (), "chosen": ()}
         if "response" in self._named:
             found |= {"chosen": (), "calls": ()}
+        named_context = [path for name in self._columns.context if (path := find_column(record, name))]
         for part, names in COLUMNS.items():
             free = (
-                path for name in names if (path := find_column(record, name)) and path not in found.values()
+                path for name in names if (path := find_column(record, name)) and path not in (*found.values(), *named_context)
             )
             found.setdefault(part, next(free, ()))
+        is_whole = found["messages"] or found["chosen"] or (found["prompt"] and found["response"])
+        if not is_whole and self._named.isdisjoint(("messages", "prompt", "response")):
+            found |= _paired(record)
         if not found["system"] and found["prompt"] == ("input",):  # as in Responses
             found["system"] = find_column(record, "instructions")
         if found["messages"] and "reasoning" not in self._named:
             found["reasoning"] = ()
-        if found["label"] and folded(found["label"][0]) in self._filtered:
-            found["label"] = ()
         places = {part: path for part, path in found.items() if path}
         shapes = tuple(shape for shape in ROW_SHAPES if all(part in places for part in shape.NEEDS))
+        passed = tuple(key for key in record if key in self._passed and (key,) not in places.values())
+        context = named_context
+        if "prompt" in places and "prompt" not in self._named and "messages" not in places:
+            taken = [*places.values(), *named_context, *((key,) for key in passed)]
+            context = context + [(key,) for key in context_columns(record) if (key,) not in taken]
         plain: tuple[str, ...] = ()
         if places.keys() - {"prompt", "question"} == {"messages"}:
             plain = ("messages",)
         elif places.keys() - {"context"} == {"prompt", "response"}:
             plain = ("prompt", "response", "context")[: len(places)]
-        flat = all(len(path) == 1 for path in places.values())
+        flat = all(len(path) == 1 for path in places.values()) and not context and not passed
         if len(self._layouts) > 1000:
             self._layouts.clear()
         user = find_column(record, "user")
         is_guess = places.get("prompt") == user and "prompt" not in self._named
         has_rival = "context" in places or find_column(record, "request")
         doubtful = user[0] if is_guess and has_rival and "messages" not in places else None
-        layout = _Layout(places, shapes, tuple(places[part][0] for part in plain if flat), doubtful)
+        columns = tuple(places[part][0] for part in plain if flat)
+        layout = _Layout(places, shapes, columns, doubtful, tuple(context), passed)
         self._layouts[tuple(record)] = layout
         return layout
+
+
+def _paired(record: dict[Any, Any]) -> dict[str, Path]:
+    keys = folded_keys(tuple(record))
+    for prompt, response in pairs.PAIRED if keys.keys().isdisjoint(TEXT_FIELDS) else ():
+        if prompt in keys and response in keys:
+            return {"prompt": (keys[prompt],), "response": (keys[response],), "context": (), "calls": ()}
+    return {}
 
 
 def find_column(record: dict[Any, Any], name: str) -> Path:
@@ -263,16 +286,6 @@ def _system_prompt(row: Row) -> str:
     cell = row.take("system")
     is_parts = isinstance(cell.value, str) and _PARTS_AS_JSON.match(cell.value)
     return passages_of(cell.parsed() if is_parts else cell)
-
-
-def _judge_label(row: Row) -> None:
-    """In KTO's files, `false` marks a reply to avoid. A number may as well be a class, so it stays unread."""
-    label = row.peek("label")
-    if isinstance(label, bool) or (isinstance(label, str) and label.strip().isalpha()):
-        if truth(label) is False:
-            raise Rejected(REJECTED_LABEL, broken=False)
-        if truth(label):
-            row.take("label")
 
 
 def _add_reasoning(row: Row, found: list[Message]) -> None:

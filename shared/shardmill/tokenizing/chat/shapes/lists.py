@@ -1,10 +1,13 @@
 """Turns without an object for each: `[[speaker, text]]`, a list for each key, or texts that alternate."""
 
+import re
 from itertools import cycle
 
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded
 from shardmill.tokenizing.chat.shapes.turns import TurnReader
+
+_NAME = re.compile(r"(?!Hi$|Hello|Hey|Thanks|Yes|No$|Ok|Bye)[A-Z][a-z]*\d?")
 
 
 def from_cell(cell: Node, reader: TurnReader) -> list[Message] | None:
@@ -21,7 +24,8 @@ def from_cell(cell: Node, reader: TurnReader) -> list[Message] | None:
 def _are_speakers(pairs: list[list[str]], reader: TurnReader) -> bool:
     """Known ones, or two short names that take turns, which no list of prompts does."""
     names = [name for name, _ in pairs]
-    take_turns = len(names) > 2 and names[0] != names[1] and names[2:] == names[:-2]
+    is_exchange = len(names) == 2 and all(_NAME.fullmatch(name) and " " in text for name, text in pairs)
+    take_turns = (len(names) > 2 or is_exchange) and names[0] != names[1] and names[2:] == names[:-2]
     return folded(names[0]) in reader.roles or (take_turns and all(len(name.split()) < 3 for name in names))
 
 

@@ -2,6 +2,7 @@
 
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import lists, logs
+from shardmill.tokenizing.chat.shapes.context import with_context
 from shardmill.tokenizing.chat.shapes.nodes import folded, parsed
 from shardmill.tokenizing.chat.shapes.row import Row
 
@@ -12,6 +13,8 @@ NEEDS = ("messages",)
 
 def from_row(row: Row) -> list[Message] | None:
     messages = conversation_of(row)
+    if row.context and (asked := next((turn for turn in messages or () if turn["role"] == "user"), None)):
+        asked["content"] = with_context(row, "", asked["content"])
     if messages and row.peek("response") not in (None, "") and _lacks_response(row, messages):
         messages += row.reply()
     elif messages and messages[-1]["role"] != "assistant" and logs.are_options(parsed(row.peek("options"))):

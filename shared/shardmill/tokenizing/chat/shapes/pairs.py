@@ -1,8 +1,11 @@
 """A prompt and a response in columns of their own: Alpaca, question and answer, and Responses' `input` and `output`."""
 
+from typing import Any
+
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
-from shardmill.tokenizing.chat.shapes import transcripts
+from shardmill.tokenizing.chat.shapes import markers, transcripts
+from shardmill.tokenizing.chat.shapes.context import with_context
 from shardmill.tokenizing.chat.shapes.exchanges import from_pairs
 from shardmill.tokenizing.chat.shapes.lists import is_pair
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded, parsed
@@ -15,13 +18,25 @@ COLUMNS = {
     "context": ("input", "context"),
     "more_context": ("context",),
     "question": ("question", "query", "problem"),
-    "passage": ("passage", "paragraph"),
     "history": ("history",),
-    "response": ("output", "response", "completion", "solution", "answer", "reply", "assistant"),
+    "response": (
+        *("output", "response", "completion", "solution", "answer", "reply", "assistant"),
+        *("answerkey", "answer_key", "correct_answer"),
+    ),
 }
+# These have other uses too, so they count only as a pair, in a record with nothing else to train on.
+PAIRED = (
+    *(("src", "tgt"), ("source", "target"), ("input", "target"), ("inputs", "targets"), ("inputs", "outputs")),
+    *(("input_text", "target_text"), ("input_text", "output_text"), ("source_text", "target_text")),
+    *(("q", "a"), ("human", "assistant"), ("human", "bot"), ("human", "gpt"), ("user", "bot")),
+    *(("user_message", "assistant_message"), ("user_message", "assistant_response"), ("questions", "answers")),
+    *(("frage", "antwort"), ("pregunta", "respuesta"), ("pergunta", "resposta"), ("question", "réponse")),
+    *(("question", "reponse"), ("domanda", "risposta"), ("вопрос", "ответ"), ("问题", "答案"), ("问题", "回答")),
+    *(("質問", "回答"), ("질문", "답변")),
+)
 NEEDS = ("prompt", "response")
 # A prompt that the recipe names is the whole prompt, so these are not looked for.
-BESIDE_PROMPT = ("context", "more_context", "question", "passage", "history")
+BESIDE_PROMPT = ("context", "more_context", "question", "history")
 
 
 def plain(prompt: object, response: object, context: object = "") -> list[Message] | None:
@@ -33,6 +48,7 @@ def plain(prompt: object, response: object, context: object = "") -> list[Messag
         and prompt.lstrip()[:1] not in ("", "[", "{")
         and "Assistant:" not in prompt[-12:]
         and response[:1] != "{"
+        and not markers.family_of(prompt)
     ):
         asked = f"{prompt}\n\n{context}" if context.strip() else prompt
         return [{"role": "user", "content": asked}, {"role": "assistant", "content": response}]
@@ -42,17 +58,42 @@ def plain(prompt: object, response: object, context: object = "") -> list[Messag
 def from_row(row: Row) -> list[Message]:
     if opened := continued_transcript(row, "response"):
         return opened
+    if _are_parallel(parsed(row.peek("prompt")), parsed(row.peek("response"))) and (
+        isinstance(row.peek("prompt"), list) or folded(row.places["prompt"][0]) in ("src", "questions")
+    ):
+        asked, answered = row.take("prompt").parsed(), row.take("response").parsed()
+        messages = from_pairs(asked.item([list(pair) for pair in zip(asked.value, answered.value, strict=True)]))
+        messages[0]["content"] = with_context(row, "", messages[0]["content"])
+        return messages
     prompt, response = prompt_of(row), row.take("response")
     if _is_prompt_as_json(row) and row.reader.are_turns(parsed(response.value)):
         return prompt + row.side("assistant", response.parsed())
     return prompt + row.reply()
 
 
+def _are_parallel(prompts: Any, replies: Any) -> bool:
+    """A list of the user's turns, and a list of the replies to them."""
+    return (
+        isinstance(prompts, list)
+        and isinstance(replies, list)
+        and len(prompts) == len(replies) > 0
+        and all(isinstance(text, str) for text in prompts + replies)
+    )
+
+
 def continued_transcript(row: Row, part: str) -> list[Message] | None:
-    """A prompt that is a transcript up to its last `Assistant:`, and the text in `part` that follows it."""
+    """A prompt that is a transcript up to its last `Assistant:` or marker, and the text in `part` that follows it."""
     prompt, reply = row.peek("prompt"), row.peek(part)
     if not (row.is_rendered and isinstance(reply, str) and isinstance(prompt, str)):
         return None
+    if markers.family_of(prompt) and (whole := markers.from_text(prompt + reply, row.reader)):
+        given = len(markers.from_text(prompt, row.reader) or ())
+        if whole[-1]["role"] == "assistant":
+            row.take("prompt"), row.take(part)
+            return untrained(whole[: given - 1]) + whole[given - 1 :]
+        row.take("prompt")  # it stops short of the reply's marker
+        opened = markers.from_text(prompt, row.reader) or []
+        return untrained(opened) + row.side("assistant", row.take(part).item(markers.bare(reply)))
     opened = transcripts.from_text(prompt) if prompt.lstrip().startswith("Human:") else None
     if not opened or opened[-1] != {"role": "assistant", "content": ""}:
         return None
@@ -72,11 +113,11 @@ def prompt_of(row: Row) -> list[Message]:
     if _adds_to(text, row.peek("more_context")):
         text = _joined(text, text_of(row.take("more_context")))
     is_instruction = folded(row.places["prompt"][0]) == "instruction"
-    if _adds_to(text, row.peek("passage")):
-        passage = text_of(row.take("passage"))
-        text = _joined(text, passage) if is_instruction else _joined(passage, text)
-    if is_instruction and _adds_to(text, row.peek("question")):
-        text = _joined(text, text_of(row.take("question")))
+    question = is_instruction and _adds_to(text, row.peek("question")) and text_of(row.take("question"))
+    if row.context:
+        text = with_context(row, text, question or "") if is_instruction else with_context(row, "", text)
+    elif question:
+        text = _joined(text, question)
     if not text.strip():
         raise Rejected("empty", f"no prompt in `{cell.path}`", broken=False)
     messages[-1]["content"] = text

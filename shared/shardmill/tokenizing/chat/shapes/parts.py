@@ -16,10 +16,11 @@ from shardmill.tokenizing.chat.shapes.calls import (
     calls_of,
     without_nulls,
 )
-from shardmill.tokenizing.chat.shapes.nodes import Node
+from shardmill.tokenizing.chat.shapes.nodes import Node, folded
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = ("text", "content", "value")
+_BESIDE_TEXT = ("thought", "thoughtsignature", "cache_control", "annotations")
 _MEDIA = ("image", "video", "audio", "file", "document")
 _MEDIA_KIND = re.compile(f"(^|[_-])({'|'.join(_MEDIA)})")
 _MEDIA_KEYS = (*_MEDIA, "inlinedata", "inline_data", "filedata", "file_data")
@@ -39,6 +40,8 @@ def content_of(node: Node, null_filled: bool = False) -> Content:
         return Content(node.value or "")
     if isinstance(node.value, int | float):
         return Content(json.dumps(node.value))
+    if is_data(node.value) and not any(map(_has_text_or_type, node.items())):
+        return Content(as_json(node.value))
     content = Content(null_filled=null_filled)
     for part in node.items():
         if isinstance(part.value, str):
@@ -50,6 +53,29 @@ def content_of(node: Node, null_filled: bool = False) -> Content:
                 "bad_turn", f"`{node.path or 'content'}` holds {type(part.value).__name__}, not text"
             )
     return content
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def is_data(value: Any) -> bool:
+    """Whether it is an object or a list that someone wrote, such as extracted fields, and not a message's parts."""
+    if isinstance(value, dict):
+        keys = {folded(key) for key, inner in value.items() if inner is not None}
+        kind = folded(value.get("type"))
+        is_typed = (kind in PARTS or bool(_MEDIA_KIND.search(kind))) and "type" in keys
+        is_keyed = not keys.isdisjoint((*_KEYED, *_MEDIA_KEYS, "parts"))
+        return not (is_typed or is_keyed or keys <= {*_TEXT_KEYS, *_BESIDE_TEXT})
+    if not isinstance(value, list) or not value or (len(value) == 1 and isinstance(value[0], str)):
+        return False
+    return all(not isinstance(item, dict) or is_data(item) for item in value)
+
+
+def _has_text_or_type(part: Node) -> bool:
+    """In a turn, these are parts, be they of an unknown kind."""
+    value = part.value
+    return isinstance(value, str) or (isinstance(value, dict) and not value.keys().isdisjoint(("text", "type")))
 
 
 def text_of(node: Node) -> str:
@@ -98,7 +124,7 @@ def result_text(node: Node) -> str:
     if isinstance(value, dict | list) and not (
         value and isinstance(value, list) and all(map(_is_part, value))
     ):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return as_json(value)
     return text_of(node)
 
 
@@ -108,6 +134,8 @@ def _is_part(value: Any) -> bool:
     kind = str(value.get("type")).lower()
     if PARTS.get(kind) is _text:
         return any(isinstance(value.get(key), str) for key in _TEXT_KEYS)
+    if isinstance(value.get("document"), dict) and "data" in value["document"]:  # Cohere's result
+        return False
     payloads = (kind, "source", "data", "image_url", "file_data", "file_id")
     return bool(_MEDIA_KIND.search(kind)) and (
         any(value.get(key) for key in payloads) or not kind.startswith(("file", "document"))

@@ -8,7 +8,7 @@ from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import logs
 from shardmill.tokenizing.chat.shapes.nodes import NOTHING, Node, folded, parsed
-from shardmill.tokenizing.chat.shapes.parts import are_passages, content_of
+from shardmill.tokenizing.chat.shapes.parts import are_passages, as_json, content_of, is_data
 from shardmill.tokenizing.chat.shapes.turns import TurnReader, spoken
 
 Path = tuple[Any, ...]  # a column, then keys within it
@@ -23,6 +23,8 @@ class Row:
     reader: TurnReader
     cell_shapes: Sequence[CellShape]
     is_rendered: bool  # whether a chat template will write the turns
+    context: Sequence[Path] = ()  # the columns that join the prompt
+    first_choice: int | None = None
 
     def peek(self, part: str) -> Any:
         value = self.root.value if part in self.places else None
@@ -31,8 +33,11 @@ class Row:
         return value
 
     def take(self, part: str) -> Node:
-        node = self.root if part in self.places else NOTHING
-        for key in self.places.get(part, ()):
+        return self.at(self.places[part]) if part in self.places else NOTHING
+
+    def at(self, path: Path) -> Node:
+        node = self.root
+        for key in path:
             node = node.at(key)
         return node
 
@@ -60,12 +65,15 @@ class Row:
         value = cell.value
         if type(value) is str:
             return [{"role": role, "content": value}]
-        if self.reader.are_turns(value):
+        if self.reader.are_turns(value) and self.reader.has_text(value[0]):
             return self.reader.messages(cell)
-        if self.reader.is_turn(value):
+        if self.reader.is_turn(value) and self.reader.has_text(value):
             return self.reader.messages(cell.item([value]))
         if logged := logs.from_body(cell, self.reader):
             return logged
+        # Under `answer`, a list has the answers that would each be accepted, and `text` has an extracted one.
+        if is_data(value) and not (folded(cell.path) == "answer" and (are_passages(value) or "text" in value)):
+            return [{"role": role, "content": as_json(value)}]
         # Elsewhere, objects with a `text` are the parts of one message, as Gemini writes them.
         if are_passages(value) and (folded(cell.path) == "answer" or all(isinstance(x, str) for x in value)):
             raise Rejected("bad_turn", f"`{cell.path}` holds several texts; choose one in a `transform`")

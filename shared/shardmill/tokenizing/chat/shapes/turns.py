@@ -48,9 +48,12 @@ _RARE_KEYS = (*LOSS_FLAGS, "name", "tool_call_id", "tools", "functions", "type")
 
 
 class TurnReader:
-    """`tools` and `names` collect what the record's reader may or may not have a use for."""
+    """`tools` and `names` collect what the record's reader may or may not have a use for. `has_loss_flags` is
+    whether a reply of the record is marked as untrained.
+    """
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, reads_markers: bool = False) -> None:
+        self.reads_markers, self.has_loss_flags = reads_markers, False
         self.role_keys = (folded(columns.role),) if columns.role else _ROLE_KEYS
         self.content_keys = (folded(columns.content),) if columns.content else _CONTENT_KEYS
         self.roles = _ROLES | {
@@ -68,6 +71,11 @@ class TurnReader:
         if self.role_keys[0] in turn or not folded_keys(tuple(turn)).keys().isdisjoint(self.role_keys):
             return True
         return str(turn.get("type")) in ITEMS or self._weak_role_key(turn) is not None
+
+    def has_text(self, turn: dict[Any, Any]) -> bool:
+        """An object may have a `role` or a `from` and be no turn, such as a person or a journey."""
+        keys = folded_keys(tuple(turn)).keys()
+        return not keys.isdisjoint((*self.content_keys, *_CALL_KEYS)) or str(turn.get("type")) in ITEMS
 
     def _weak_role_key(self, turn: dict[Any, Any]) -> str | None:
         if turn.keys().isdisjoint(self.content_keys) and turn.keys() != {"type", "data"}:
@@ -215,7 +223,7 @@ class TurnReader:
             ):
                 turn.pop(flag)
                 if is_reply and said != trained:
-                    message["weight"] = 0
+                    message["weight"], self.has_loss_flags = 0, True
         if not joins:
             if (name := turn.take("name", filled=True)).value:
                 message["name"] = str(name.value)
