@@ -9,9 +9,9 @@ from shardmill.base.errors import Rejected
 from shardmill.base.models import Model
 from shardmill.base.notices import Notices
 from shardmill.base.store import PieceAccount
-from shardmill.lanes.unread import Counts, counted, describe_unread, is_ignored
+from shardmill.lanes.questions import SourceTotals, questions
+from shardmill.lanes.unread import counted, describe_unread
 from shardmill.recipe.model import Recipe
-from shardmill.tokenizing.chat.shapes import REJECTED_LABEL
 
 EXAMPLES_PER_LANE, EXAMPLES_PER_PIECE = 50, 20
 
@@ -23,9 +23,10 @@ class Example(Model):
 
 class LaneAccount(Model):
     records: int  # read from the sources
+    extra_parts: int = 0  # documents beyond the first, of conversations that became several
     repeated: int = 0  # documents used again in a later epoch
     dropped: dict[str, int] = {}  # documents, by reason
-    documents: int  # kept: records + repeated - dropped
+    documents: int  # kept: records + extra_parts + repeated - dropped
     tokens: int  # of the kept documents, before any cut
     cut: dict[str, int] = {}  # tokens of kept documents that no shard holds, by reason
     flagged: dict[str, int] = {}  # kept documents that deserve a look, by reason
@@ -36,54 +37,19 @@ class LaneAccount(Model):
         return self.tokens - sum(self.cut.values())
 
 
-# The drops and flags that are warnings too: the name that `ignore` takes for each, and its text.
-DOUBTS = {
-    "spells_control_tokens": (
-        "control_tokens",
-        "the tokenizer's control tokens are spelled out in {records}, and are tokenized as plain characters. On the "
-        "lane `{lane}`, set `templated: true` if the text already has the chat template's markers, or name the "
-        "tokens that replies and texts may use in `allow_tokens`.",
-    ),
-    REJECTED_LABEL: (
-        "label",
-        "{records} with `label: false`, which marks a reply to avoid, had to be dropped.",
-    ),
-    "empty_prompt": (
-        "empty_prompt",
-        "in {records} a user's turn is empty, so a reply to nothing is trained.",
-    ),
-    "name_as_prompt": (
-        "user",
-        "the column `user` is read as the prompt, but in {records} it looks like a name. Name the prompt's column "
-        "in `columns`.",
-    ),
-    "tools_in_system_prompt": (
-        "tools",
-        "in {records} the system prompt has the tool definitions that `tools` has too, so the template may write "
-        "them twice. Remove one of the two in a `transform`.",
-    ),
-    "untrained_replies_as_text": (
-        "loss_flags",
-        "the lane `{lane}` has `kind: text`, so it trains the replies that are marked as untrained, in {records}.",
-    ),
+# What a note says of the records that were left out, or flagged, for each of these reasons.
+_KEEP = "To judge them yourself, name that column in the lane's `where`."
+NOTES = {
+    "other_split": "left out {records} whose own column names another split. The source's `split` chooses one.",
+    "label_false": f"left out {{records}} with `label: false`, which marks a reply to avoid. {_KEEP}",
+    "marked_bad": f"left out {{records}} whose reply a column such as `is_correct` or `reward` marks as bad. {_KEEP}",
+    "cut_off": f"left out {{records}} whose reply was cut off, as a column such as `finish_reason` says. {_KEEP}",
+    "empty_prompt": "left out {records} in which a user's turn is empty.",
+    "has_media": "left out {records} with images, sound or files.",
+    "tools_in_system_prompt": "in {records} the system prompt has the tool definitions, so `tools` is not written too.",
+    "spells_control_tokens": "control tokens are spelled out in {records}, and stay plain characters. "
+    "The lane's `allow_tokens` names those that should become ids.",
 }
-UNREAD_NAMES = 1000  # of one source, whose keys may be data themselves
-
-
-@dataclass
-class SourceTotals:
-    """What one source's pieces left unread, and their counts of `DOUBTS`."""
-
-    unread: Counts = field(default_factory=dict)
-    doubts: Counter[str] = field(default_factory=Counter)
-
-    def add(self, piece: PieceAccount) -> None:
-        self.doubts.update({kind: piece.flagged.get(kind, 0) + piece.dropped.get(kind, 0) for kind in DOUBTS})
-        for path, (records, warnings) in piece.unread.items():
-            has_room = path in self.unread or len(self.unread) < UNREAD_NAMES
-            total = self.unread.setdefault(path if has_room else "other keys", [0, 0])
-            total[0] += records
-            total[1] += warnings
 
 
 @dataclass
@@ -91,6 +57,7 @@ class OpenAccount:
     """An account while it is being kept."""
 
     records: int = 0
+    extra_parts: int = 0
     repeated: int = 0
     documents: int = 0
     tokens: int = 0
@@ -100,31 +67,33 @@ class OpenAccount:
     examples: list[Example] = field(default_factory=list)
     sources: dict[str, SourceTotals] = field(default_factory=dict)
 
-    def add(self, source: str, piece: PieceAccount) -> None:
+    def add(self, source: str, piece: PieceAccount, file: str = "a file") -> None:
         self.records += piece.records
+        self.extra_parts += piece.extra_parts
         self.dropped.update(piece.dropped)
         self.flagged.update(piece.flagged)
-        self.sources.setdefault(source, SourceTotals()).add(piece)
+        self.sources.setdefault(source, SourceTotals()).add(piece, file)
+
+    def stop_on_questions(self, lane: str, recipe: Recipe, ended: bool = False) -> None:
+        for source, totals in self.sources.items():
+            for question in questions(totals, recipe.sources[source], recipe.lanes[lane], ended):
+                raise question.for_recipe(lane, source)
 
     def report(self, lane: str, recipe: Recipe, notices: Notices) -> None:
-        """Adds to the build's notices what deserves a look."""
+        """Stops on what the recipe has not answered, and adds the notes."""
+        self.stop_on_questions(lane, recipe, ended=True)
         found: dict[str, list[str]] = {}
         for source, totals in sorted(self.sources.items()):
-            ignore = recipe.sources[source].ignore
             subject = f"Source `{source}`" + f" in lane `{lane}`" * (lane != source)
-            warning, remark = describe_unread(subject, totals.unread, ignore, recipe.lanes[lane].where)
-            texts = {"unread": warning, "metadata": remark}
-            for kind, (name, text) in DOUBTS.items():
-                if (count := totals.doubts[kind]) and not is_ignored(name, ignore):
-                    said = text.format(records=counted(count, "record"), lane=lane)
-                    texts[kind] = (
-                        f"{subject}: {said} If that is meant, add `{name}` to the source's `ignore`."
-                    )
+            texts = {"unread": describe_unread(totals.unread, totals.records, recipe.lanes[lane].where)}
+            for kind, text in NOTES.items():
+                if count := totals.dropped[kind] + totals.flagged[kind]:
+                    texts[kind] = text.format(records=counted(count, "record"))
             for kind, text in texts.items():
-                found.setdefault(kind, []).extend([text] if text else [])
+                found.setdefault(kind, []).extend([f"{subject}: {text}"] * bool(text))
         for kind, said_of_each in found.items():
             if said_of_each:
-                notices.add(lane, kind, " ".join(said_of_each), quiet=kind == "metadata")
+                notices.add(lane, kind, " ".join(said_of_each), quiet=True)
 
     def drop(self, lengths: np.ndarray, reason: str) -> None:
         """Takes out documents that were counted as kept."""
@@ -143,6 +112,7 @@ class OpenAccount:
     def close(self) -> LaneAccount:
         return LaneAccount(
             records=self.records,
+            extra_parts=self.extra_parts,
             repeated=self.repeated,
             dropped=dict(sorted((+self.dropped).items())),
             documents=self.documents,

@@ -5,8 +5,9 @@ A source's first records show what it holds, so a wrong field is refused before 
 
 import contextlib
 import difflib
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,18 +17,27 @@ from shardmill.base.display import nearest
 from shardmill.base.errors import DamagedStore, Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.lanes.account import OpenPieceAccount
+from shardmill.lanes.conditions import covers_absence, meets
 from shardmill.lanes.job import Job
-from shardmill.lanes.unread import UnreadCounter, is_name
+from shardmill.lanes.unread import UnreadCounter, is_name, is_prose
+from shardmill.lanes.verdicts import refuse_if_marked, split_of_record
 from shardmill.recipe.functions import FAULTS
-from shardmill.recipe.lane import Condition, Scalar
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.detection import format_by_name
+from shardmill.sources.passages import Passage
+from shardmill.sources.splits import split_named, split_of
+from shardmill.sources.turns import conversation_column
 from shardmill.sources.pieces import by_bytes, clipped, cut_file, cut_key, forget_cut, read_piece
-from shardmill.tokenizing.chat.conversation import Conversation, for_training
-from shardmill.tokenizing.chat.shapes import ConversationReader
+from shardmill.tokenizing.chat.conversation import Conversation, Message, for_training
+from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
+from shardmill.tokenizing.chat.shapes.context import NUMBERED_ANSWER
+from shardmill.tokenizing.chat.shapes.markers import family_of
+from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys
+from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.encoders import make_encoder
+from shardmill.tokenizing.tokenizer import Tokenizer
 
 ABSENT = object()
 
@@ -35,19 +45,27 @@ ABSENT = object()
 def selector(job: Job, flagged: Counter[str]) -> Callable[[Any], Any]:
     """Returns a function that applies the lane's filters and transform, and raises `Rejected`.
 
-    A record that passes `none_of` only because it lacks the column is counted in `flagged`.
+    A record that lacks a column of `where` is counted in `flagged`, unless the condition provides for that.
     """
     conditions, transform = sorted(job.options.where.items()), job.transform and job.transform.load()
+    counted = [column for column, condition in conditions if not covers_absence(condition)]
+    filtered, wanted = set(map(folded, job.options.where)), split_named(job.split or "") or "train"
 
     def select(record: Any) -> Any:
         if isinstance(record, Rejected):
             raise record
-        for column, condition in conditions:
-            if not _meets(column, value_at(record, column), condition):
-                raise Rejected(f"where_{column}", broken=False)
-        for column, condition in conditions:
-            if condition.one_of is None and value_at(record, column, ABSENT) is ABSENT:
+        for column in counted:
+            if value_at(record, column, ABSENT) is ABSENT:
                 flagged[f"without_{column}"] += 1
+        if type(record) is dict and job.split != "all" and (split_of_record(record, filtered) or wanted) != wanted:
+            raise Rejected("other_split", broken=False)
+        for column, condition in conditions:
+            if condition.missing and value_at(record, column, ABSENT) is ABSENT:
+                is_met = condition.missing == "keep"
+            else:
+                is_met = meets(column, value_at(record, column), condition)
+            if not is_met:
+                raise Rejected(f"where_{column}", broken=False)
         if job.transform and transform:
             try:
                 record = transform(record)
@@ -87,59 +105,18 @@ def text_of(record: Any, field: str | None) -> str:
     raise Rejected("not_text", f"`{field or 'text'}` holds {type(text).__name__}")
 
 
-def _meets(column: str, value: Any, condition: Condition) -> bool:
-    if _is_among(value, condition.none_of):
-        return False
-    if condition.one_of is not None and not _is_among(value, condition.one_of):
-        return False
-    if condition.min is None and condition.max is None:
-        return True
-    if _is_among(value, (None,)):
-        return False
-    if (number := _number(value)) is None:
-        # Such as "3,5": to drop it as unwanted would hide that the filter could not be applied.
-        raise Rejected("not_a_number", f"`{column}` holds {str(value)[:40]!r}, and `where` compares numbers")
-    return (condition.min is None or number >= condition.min) and (
-        condition.max is None or number <= condition.max
-    )
-
-
-def _is_among(value: Any, choices: tuple[Scalar, ...]) -> bool:
-    if value in choices:
-        return True
-    if isinstance(value, list):
-        return any(_is_among(item, choices) for item in value)
-    if isinstance(value, str):
-        return any(_spells(value, choice) for choice in choices)
-    return value is not None and any(isinstance(choice, str) and _spells(choice, value) for choice in choices)
-
-
-def _spells(cell: str, choice: Scalar) -> bool:
-    """A table holds only strings, so `3`, `true` and `null` in a recipe match their spellings."""
-    text = cell.strip()
-    if choice is None:
-        return not text
-    if isinstance(choice, bool):
-        return text.lower() in (("true", "1") if choice else ("false", "0"))
-    return text == choice if isinstance(choice, str) else _number(text) == choice
-
-
-def _number(value: Any) -> float | None:
-    for kind in (int, float) if isinstance(value, str) else (float,):  # a float would round a long id
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            return kind(value)
-    return None
-
-
 RECORDS_SEEN, ENOUGH, BROKEN_SEEN = 200, 10, 10_000
 HEAD_BYTES = 256 << 10
-TEXT_FIELDS = ("text", "content", "document", "body")
+# Beside a `text`, these make it a prompt.
+_REPLIES = (*COLUMNS["response"], "code", "sql", "target")
 
 
 def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store) -> Job:
-    """The job with `holds` and `field` settled."""
+    """The job with `holds`, `field`, `columns` and `split` settled."""
+    if job.split is None and len(named := {split_of(file.name) for file in files}) == 1:
+        job = replace(job, split=None if named == {"train"} else named.pop())  # the recipe names those files
     key = digest(
-        "shape", job.key, job.options.kind, [cut_key(file, reading) for file in files[:RECORDS_SEEN]]
+        "shape-2", job.key, job.options.kind, [cut_key(file, reading) for file in files[:RECORDS_SEEN]]
     )
     shape = store.note(key)
     if shape is None:
@@ -150,25 +127,98 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
                 forget_cut(file, reading, store)
             shape = _shape(job, files, reading, store)
         store.put_note(key, shape)
-    return replace(job, holds=shape[0], field=shape[1])
+    holds, field, first_choice = shape
+    columns = job.columns if first_choice is None else job.columns.but(first_choice=first_choice)
+    return replace(job, holds=holds, field=field, columns=columns)
 
 
-def _shape(job: Job, files: Sequence[InputFile], reading: Reading, store: Store) -> tuple[str, str | None]:
+def _shape(
+    job: Job, files: Sequence[InputFile], reading: Reading, store: Store
+) -> tuple[str, str | None, int | None]:
     name, sample = first_records(files, reading, store)
     _check_filters(job, name, sample)
     # A filter may pass none of the first records, and they still show the shape.
-    records = _selected(job, sample) or _selected(replace(job, options=job.options.but(where={})), sample)
+    unfiltered = replace(job, options=job.options.but(where={}), split="all")
+    records = _selected(job, sample) or _selected(unfiltered, sample)
     if not records:
-        return job.options.kind or "text", job.field
-    chats = sum(map(reader_for(job).recognizes, records))
-    if 2 * chats >= len(records):
-        return "chat", job.field
+        return job.options.kind or "text", job.field, None
+    if isinstance(records[0], Passage):
+        return "text", job.field, None
+    _refuse_loose_turns(job, name, records, files, reading, store)
+    for field in _fields_to_try(job, records):
+        found = replace(job, field=field)
+        if 2 * sum(map(reader_for(found).recognizes, records)) >= len(records):
+            return "chat", field, _first_choice(found, name, records)
     if (job.options.kind == "chat" and not job.options.templated) or job.columns.model_fields_set:
         raise ShardmillError(
             f"{name} holds no conversations in a known shape. Map its columns with `columns`. "
             + _advice(name, records, reading)
         )
-    return "text", _text_field(name, records, job.field, reading)
+    return "text", _text_field(name, records, job.field, reading), None
+
+
+def _fields_to_try(job: Job, records: list[Any]) -> Iterator[str | None]:
+    """Under a chat template, turns come before a `text` beside them, and a text with markers is turns."""
+    yield job.field
+    if not job.field and not job.columns.model_fields_set and _renders(job):
+        columns = _columns(records)
+        yield from (column for column in columns if folded(column) in COLUMNS["messages"])
+        yield from (column for column in columns if folded(column) in TEXT_FIELDS and _is_marked(records, column))
+
+
+def _is_marked(records: list[Any], column: str) -> bool:
+    return 2 * sum(bool(family_of(value_at(record, column))) for record in records) >= len(records)
+
+
+def _first_choice(job: Job, name: str, records: list[Any]) -> int | None:
+    """Where answers are numbers, the one way of counting under which each is the number of a choice."""
+
+    def misfits(first: int | None) -> int:
+        reader, count = reader_for(replace(job, columns=job.columns.but(first_choice=first))), 0
+        for record in records:
+            try:
+                reader.read(record)
+            except Rejected as rejected:
+                count += rejected.reason == NUMBERED_ANSWER
+        return count
+
+    if job.columns.first_choice is not None or 10 * misfits(None) < len(records):
+        return None
+    if (from_zero := misfits(0)) != (from_one := misfits(1)):
+        return int(from_one < from_zero)
+    raise ShardmillError(
+        f"{name} answers its choices by number, and its first records do not show where the count starts. Set "
+        "`columns: {first_choice: 0}` or `columns: {first_choice: 1}`; for `init`, `--field first_choice=0`."
+    )
+
+
+def _refuse_loose_turns(
+    job: Job, name: str, records: list[Any], files: Sequence[InputFile], reading: Reading, store: Store
+) -> None:
+    """Turns are gathered within a file, so a conversation must not go on in another."""
+    if not job.field and reading.turns_by is None and is_loose_turn(records[0]):
+        column = conversation_column(records[0])
+        raise ShardmillError(
+            f"{name} has one turn in each record. Set `turns_by: {column or 'COLUMN'}` to the column that names "
+            "the conversation, or set `field` to take each turn as a text."
+        )
+    seen: dict[str, str] = {}
+    for file in files if len(files) > 1 and "messages" in _columns(records[:1]) else ():
+        spans = cut_file(file, reading, store)
+        if not spans or not (column := spans[0].details.get("turns_by")):
+            return
+        for _, record in (each for span in spans for each in read_piece(file, span, store).records()):
+            if (other := seen.setdefault(str(record[column]), file.name)) != file.name:
+                raise ShardmillError(
+                    f"{other} and {file.name} both have turns of the `{column}` {str(record[column])[:40]!r}. If that "
+                    "is one conversation, join the files into one. If not, make each file a source of its own."
+                )
+
+
+def is_loose_turn(record: Any) -> bool:
+    speaker = value_at(record, "role") or value_at(record, "from")
+    has_text = any(isinstance(value_at(record, key), str) for key in ("content", "value", "text"))
+    return has_text and folded(speaker) in (*SPEAKERS["system"], *SPEAKERS["user"], *SPEAKERS["assistant"])
 
 
 def first_records(files: Sequence[InputFile], reading: Reading, store: Store) -> tuple[str, list[Any]]:
@@ -214,8 +264,7 @@ def _selected(job: Job, sample: list[Any]) -> list[Any]:
 def _check_filters(job: Job, name: str, sample: list[Any]) -> None:
     """A column may be rare, so only one that looks mistyped is refused."""
     for column, condition in job.options.where.items():
-        may_lack = None in (*condition.none_of, *(condition.one_of or ()))
-        if not may_lack and all(value_at(record, column, ABSENT) is ABSENT for record in sample):
+        if not covers_absence(condition) and all(value_at(record, column, ABSENT) is ABSENT for record in sample):
             outer, dot, inner = column.rpartition(".")
             siblings = _columns([value_at(record, outer) for record in sample] if dot else sample)
             if close := difflib.get_close_matches(folded(inner), map(folded, siblings), 1, 0.75):
@@ -228,14 +277,11 @@ def _text_field(name: str, records: list[Any], field: str | None, reading: Readi
     columns = _columns(records)
     if not columns or 2 * sum(isinstance(record, str) for record in records) > len(records):
         return field
-    advice, names = _advice(name, records, reading), {folded(column) for column in columns}
+    advice = _advice(name, records, reading)
     if field:
         found = [field] if _holds_text(records, field) else []
-    elif {"role", "content"} <= names or {"from", "value"} <= names:
-        raise ShardmillError(
-            f"{name} has one turn in each record, not a conversation. Put each conversation's turns in a "
-            "list under `messages`, or set `field` to take each turn as a text."
-        )
+    elif all(re.fullmatch(r"column_\d+", column) for column in columns):
+        return _unnamed_text(name, records, columns)
     else:
         found = [known for known in TEXT_FIELDS if _holds_text(records, known)]
     if not found:
@@ -250,7 +296,36 @@ def _text_field(name: str, records: list[Any], field: str | None, reading: Readi
         twins = [key for key in _columns([record]) if folded(key) == folded(found[0])]
         if len(twins) > 1 and found[0] not in twins:
             raise ShardmillError(f"{name} has both {twins[0]!r} and {twins[1]!r}. Set `field` to one.")
+    for column in () if field else columns:
+        if folded(column) in _REPLIES and _lies_beside(records, column, found[0]):
+            raise ShardmillError(
+                f"{name} has `{column}` beside `{found[0]}`, and it would not be trained. Set `field: {found[0]}` for "
+                f"the text alone, or `columns: {{prompt: {found[0]}, response: {column}}}` for a conversation. For "
+                f"`init`, those are `--field {found[0]}` and `--field prompt={found[0]} --field response={column}`."
+            )
     return found[0]
+
+
+def _lies_beside(records: list[Any], column: str, field: str) -> bool:
+    """Whether it is mostly a text of its own. One word under `code` or `target` is a class."""
+    words = 1 if folded(column) in COLUMNS["response"] else 2
+    cells = [(value_at(record, column), str(value_at(record, field))) for record in records]
+    own = [isinstance(cell, str) and len(cell.split()) >= words and cell.strip() not in text for cell, text in cells]
+    return 2 * sum(own) >= len(records)
+
+
+def _unnamed_text(name: str, records: list[Any], columns: list[str]) -> str:
+    texts = {column: [str(value_at(record, column) or "") for record in records] for column in columns}
+    longest = sorted(columns, key=lambda column: -sum(map(len, texts[column])))
+    prose = [column for column in longest if 2 * sum(map(is_prose, texts[column])) >= len(records)]
+    if len(prose) == 1 or len(columns) == 1:
+        return (prose or columns)[0]
+    first, second = sorted((prose or longest)[:2], key=columns.index)
+    raise ShardmillError(
+        f"{name} has no header row. Set `field` to one of {', '.join(prose or longest)}, or, for conversations, "
+        f"`columns: {{prompt: {first}, response: {second}}}`. For `init`, those are `--field {longest[0]}` and "
+        f"`--field prompt={first} --field response={second}`."
+    )
 
 
 def _holds_text(records: list[Any], field: str) -> bool:
@@ -289,43 +364,63 @@ def _advice(name: str, records: list[Any], reading: Reading) -> str:
 Entry = tuple[int, Any, int, int]
 
 
-def reader_for(job: Job) -> ConversationReader:
+def _renders(job: Job) -> bool:
     options = job.options
-    renders = options.kind != "text" and options.template == "chat" and not options.templated
-    template = (job.tokenizer.template or "") if renders else ""
-    directed = options.kind == "chat" and not options.templated
-    return ConversationReader(job.field, job.columns, directed, options.where, template)
+    return options.kind != "text" and options.template == "chat" and not options.templated and bool(job.tokenizer.template)
+
+
+def reader_for(job: Job) -> ConversationReader:
+    directed = job.options.kind == "chat" and not job.options.templated
+    return ConversationReader(job.field, job.columns, directed, job.tokenizer.all_templates if _renders(job) else "")
 
 
 def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Entry]:
     """The function that it returns counts in `account` what it leaves unread."""
-    unread, field = UnreadCounter(account.unread, job.options.where, job.holds == "chat"), job.field or "text"
+    options, field, filtered = job.options, job.field or "text", set(map(folded, job.options.where))
+    unread = UnreadCounter(account.unread, options.where, guesses=not job.columns.prompt)
+    wants_markers = options.templated or options.kind == "text" or bool(options.allow_tokens)
 
     def text(row: int, record: Any) -> Entry:
         text = _not_empty(text_of(record, job.field))
+        if text[0] in "<[" and not wants_markers and (family := family_of(text)):
+            account.flagged[f"markers_of_{family.name}"] += 1
         if isinstance(record, dict):
             if field not in record:
-                unread.add(_beside(record, field), lambda: text)
+                unread.add(_beside(record, field))
             elif len(record) > 1:
-                unread.add([("", record, False)], lambda: text, field)
+                unread.add([("", record, False)], used=field)
         return row, text, 0, 0
+
+    def judge(record: Any, conversation: Conversation) -> None:
+        """What lies beside the conversation may mark it as bad, or may be a part of it."""
+        if reader.leftovers:
+            refuse_if_marked(reader.leftovers, conversation.messages[-1]["content"], filtered, job.kind == "chat")
+            is_pair = isinstance(record, dict) and "messages" not in reader.parts_of(record)
+            unread.add(reader.leftovers, conversation, is_pair)
 
     def chat(row: int, record: Any) -> Entry:
         conversation = reader.read(record)
         origin, trained = conversation.origin(), for_training(conversation, options)
+        if trained.has_empty_prompt() and _answers_nothing(trained):
+            raise Rejected("empty_prompt", broken=False)
+        if reader.names and not writes_names():
+            for name in reader.names:
+                name.leave()
+        judge(record, trained)
         if len(trained.messages) < len(conversation.messages):
             account.flagged["turns_after_last_reply"] += 1
-        if trained.has_empty_prompt():
-            account.flagged["empty_prompt"] += 1
         if reader.doubtful_prompt is not None and is_name(reader.doubtful_prompt):
             account.flagged["name_as_prompt"] += 1
         if trained.tools and trained.lists_tools_twice():
             account.flagged["tools_in_system_prompt"] += 1
-        if reader.names and not writes_names():
-            for name in reader.names:
-                name.leave()
-        if reader.leftovers:
-            unread.add(reader.leftovers, conversation.as_text)
+            trained = replace(trained, tools=None)
+        if renders:
+            for message in trained.messages:
+                if "</" in message["content"] and control_tags([message], tokenizer()):
+                    account.flagged["tagged_replies"] += 1
+                    break
+        elif not wants_markers and (family := family_of(trained.messages[0]["content"])):
+            account.flagged[f"markers_of_{family.name}"] += 1
         return row, trained, origin, trained.reasoning_length()
 
     def chat_as_text(row: int, record: Any) -> Entry:
@@ -336,18 +431,37 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
         conversation = conversation or reader.read(record)
         shown = conversation.without_reasoning() if options.reasoning == "strip" else conversation
         entry = row, _not_empty(shown.as_text()), conversation.origin(), 0
-        if any("weight" in message for message in conversation.messages):
-            account.flagged["untrained_replies_as_text"] += 1
         for name in reader.names:
             name.leave()
-        if reader.leftovers:
-            unread.add(reader.leftovers, conversation.as_text)
+        judge(record, conversation)
+        if reader.turns.has_loss_flags:
+            account.flagged["untrained_replies_as_text"] += 1
         return entry
 
     if job.holds == "text":
         return text
-    reader, options, writes_names = reader_for(job), job.options, cache(lambda: _writes_names(job))
+    reader, renders, writes_names = reader_for(job), _renders(job), cache(lambda: _writes_names(job))
+    tokenizer = cache(lambda: load_tokenizer(job.tokenizer))
     return chat if job.kind == "chat" else chat_as_text
+
+
+def _answers_nothing(conversation: Conversation) -> bool:
+    """An empty turn right after the system prompt only lets the assistant speak first."""
+    messages = conversation.messages
+    rest = messages[2:] if messages[0]["role"] == "system" else messages
+    return any(message["role"] == "user" and not message["content"] for message in rest)
+
+
+_TAGGED_BLOCK = re.compile(r"^(<(\w+)>)(?=.*?(</\2>))", re.MULTILINE | re.DOTALL)
+
+
+def control_tags(messages: Iterable[Message], tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Control tokens that enclose blocks in replies, as `<tool_call>` does. A mention in a sentence is no block."""
+    replies = (message["content"][:50_000] for message in messages if message["role"] == "assistant")
+    pairs = dict.fromkeys((block[1], block[3]) for reply in replies for block in _TAGGED_BLOCK.finditer(reply))
+    return tuple(
+        tag for pair in pairs if all(tokenizer.token_id(each) is not None for each in pair) for tag in pair
+    )
 
 
 def _beside(record: dict[Any, Any], field: str) -> Leftovers:

@@ -1,20 +1,20 @@
-"""Counts the parts of records that nothing read, and tells content from plain metadata."""
+"""Counts the parts of records that nothing read, and tells those that a reply may depend on from metadata."""
 
-import fnmatch
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
 from shardmill.base.display import listed
-from shardmill.tokenizing.chat.shapes import COLUMNS
-from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded, parsed, truth
-from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS, SPEAKERS
+from shardmill.lanes.verdicts import verdict, verdict_kind
+from shardmill.tokenizing.chat.conversation import Conversation
+from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded, parsed
+from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS
 
 Counts = dict[str, list[int]]  # as `PieceAccount.unread`
 NameKind = Literal["mark", "metadata", "content", "verdict", "unknown"]
 
-# By a name's last word. Marks are quiet even on a turn.
+# By a name's last word.
 _MARKS = re.compile(
     r"(id|identifier|ip|uuid|guid|uid|idx|index|url|uri|link|href|date|time|timestamp|datetime|ts|created|updated|at"
     r"|hash|sha\d*|md5|digest|signature|status|usage|logprob|model)s?"
@@ -30,32 +30,35 @@ _CONTENT = re.compile(
     r"|input|output|response|completion|answer|solution|reply|replie|chosen|rejected|choice|option|ending"
     r"|distractor|reasoning|thinking|thought|tool|function|hint|formula|equation|smile)s?"
 )
-# If false, these may mark a reply to avoid.
-_VERDICT = re.compile(r"(correct|correctness|safe|accepted|passed|resolved|success|successful|valid)")
-_AGAINST = re.compile(r"bad|rejected|undesirable|incorrect|wrong|unsafe|invalid|fail(ed|ure)?|-1(\.0)?")
-_FINISH_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason")
-_FINISHED = ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
-_OPTION = re.compile(r"[a-e]|op[a-e]")  # a multiple choice, with a column for each
-_OPTIONS = re.compile(r"(.*_)?(choice|option)(s|_?(\d|[a-e]))")
-_FLAG = re.compile(
-    rf"(is_)?(chosen|preferred)|reward|{'|'.join(key for key, on in LOSS_FLAGS.items() if on)}"
+# By a name's last word: what a reply is about, in any shape, and what else may be half of a pair's prompt.
+_GROUNDING = re.compile(
+    r"(context|passage|paragraph|article|document|doc|evidence|schema|table|code|snippet|choice|option|attachment"
+    r"|chunk|system|knowledge)s?"
 )
-_HELD_OUT = re.compile(r"test|eval|valid|validation|val|dev")  # in a column named `split`
-# By value, however short.
-_JUDGED = re.compile("|".join([_OPTION.pattern, _FLAG.pattern, "role", "split", *_FINISH_KEYS]))
-_SPEAKERS = {*SPEAKERS["user"], *SPEAKERS["assistant"]}
+_ASKING = re.compile(r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?")
+# By any of its words: what was written about the exchange, or is another version of it.
+_COMMENTARY = re.compile(
+    r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
+    r"|rejected|reference|gold|truth|original|orig|raw|seed|translated|translation|en|english|answer|solution|output"
+    r"|response|completion|reply|test|testcase|meta|metadata|info|persona|rubric|label|eval|evaluation|judge)s?"
+)
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")
 PROSE_WORDS, METADATA_WORDS, JUDGED_CHARACTERS, LONGEST_PARSED = 3, 9, 400, 10_000
+SENTENCE_WORDS = 7
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name.rpartition(".")[2])] or [""]
 
 
 @lru_cache(4096)
 def name_kind(name: str) -> NameKind:
-    words = [word.lower() for word in _WORDS.findall(name.rpartition(".")[2])] or [""]
+    words = _words(name)
     if _MARKS.fullmatch(words[-1]) or words in (["cache", "control"], ["response", "metadata"]):
         return "mark"
-    if name.lower() in COLUMNS["label"] or _VERDICT.fullmatch(words[-1]):
+    if verdict_kind(name) in ("label", "good", "unclear"):
         return "verdict"
     if _METADATA.fullmatch(words[-1]) or words[0] in ("score", "num", "n", "is", "has"):
         return "metadata"
@@ -106,143 +109,104 @@ def texts_in(name: str, value: Any, depth: int = 8) -> Iterator[str]:
 
 
 class UnreadCounter:
-    """`filtered` are the columns that `where` reads. They are counted, since no token comes of them."""
+    """`filtered` are the columns that `where` reads. They are counted, since no token comes of them.
 
-    def __init__(self, counts: Counts, filtered: Collection[str], is_chat: bool) -> None:
-        self._is_chat = is_chat
-        self._metadata: Counts = {}
-        self._counts, self._filtered = counts, set(map(folded, filtered))
-        self._parents = {name[: dot.start()] for name in self._filtered for dot in re.finditer(r"\.", name)}
+    `guesses` is whether the columns of a pair were found by their names, and not named in the recipe.
+    """
 
-    def add(self, leftovers: Leftovers, text: Callable[[], str], used: Any = None) -> None:
-        """One record's, but for the column `used`. What only repeats some of the record's `text` is no loss."""
+    def __init__(self, counts: Counts, filtered: Collection[str], guesses: bool) -> None:
+        self._counts, self._guesses = counts, guesses
+        self._parents = {folded(name)[: dot.start()] for name in filtered for dot in re.finditer(r"\.", name)}
+
+    def add(
+        self, leftovers: Leftovers, read: Conversation | None = None, is_pair: bool = False, used: Any = None
+    ) -> None:
+        """One record's, but for the column `used`. A text is whole, whatever lies beside it."""
         found: dict[str, bool] = {}
         for prefix, left, in_turn in leftovers:
-            metadata = {} if prefix or in_turn else self._metadata
             for key, value in left.items():
-                if value is None or key == used:
+                if value is None or key == used or (not value and type(value) in (str, list, dict)):
                     continue
-                kind = type(value)
-                # Most are numbers, ids and URLs under a name that has been judged before.
-                if key in metadata and (
-                    kind is int or kind is float or (kind is str and value and _is_short(value))
-                ):
-                    metadata[key][0] += 1
-                elif value or kind not in (str, list, dict):
-                    self._judge(f"{prefix}{key}", value, in_turn, text, found)
-        for path, warns in found.items():
+                path = f"{prefix}{key}"
+                if self._parents and isinstance(value, dict) and folded(path) in self._parents:
+                    self.add([(f"{path}.", value, in_turn)], read, is_pair)
+                elif not found.get(path):
+                    found[path] = read is not None and self._is_doubtful(path, value, in_turn, read, is_pair)
+        for path, doubtful in found.items():
             count = self._counts.setdefault(path, [0, 0])
             count[0] += 1
-            count[1] += warns
-            if name_kind(path) in ("mark", "metadata", "unknown") and not _JUDGED.fullmatch(path.lower()):
-                self._metadata[path] = count
+            count[1] += doubtful
 
-    def _judge(
-        self, path: str, value: Any, in_turn: bool, text: Callable[[], str], found: dict[str, bool]
-    ) -> None:
-        if self._parents and isinstance(value, dict) and folded(path) in self._parents:
-            self.add([(f"{path}.", value, in_turn)], text)
-        elif self._filtered and folded(path) in self._filtered:
-            found[path] = False
-        elif not found.get(path):
-            found[path] = _deserves_warning(path.rpartition(".")[2], value, in_turn, text, self._is_chat)
-
-
-def _is_short(text: str) -> bool:
-    """Too few words to be prose."""
-    return text.isascii() and "\n" not in text and (" " not in text or text.count(" ") < PROSE_WORDS - 1)
-
-
-def _deserves_warning(name: str, value: Any, in_turn: bool, text: Callable[[], str], is_chat: bool) -> bool:
-    kind = name_kind(name)
-    if is_chat and name.lower() in _FINISH_KEYS:
-        return folded(value) not in _FINISHED  # a reply that was cut off would be trained to end there
-    if in_turn and kind != "mark":
-        return not (isinstance(value, str) and is_prose(value) and value.strip() in text())
-    if not is_chat and name == "role" and folded(value) in _SPEAKERS:
-        return True  # each record is one turn of a conversation
-    if _may_exclude(name, is_chat) and _speaks_against(name, value):
-        return True
-    if is_chat and _OPTIONS.fullmatch(name.lower()):
-        options = parsed(value)
-        given = (
-            options.values()
-            if isinstance(options, dict)
-            else options
-            if isinstance(options, list)
-            else [value]
-        )
-        if all(isinstance(each, str | int | float) for each in given):
-            whole = text()
-            return any(str(each).strip() not in whole for each in given)
-    if kind == "content":
-        if folded(name) in COLUMNS["rejected"] and not isinstance(value, bool):
-            return True
-        if not is_chat and folded(name) in COLUMNS["messages"] and isinstance(parsed(value), list):
-            return True  # the text may repeat it, but has no mask
-    elif is_chat and _OPTION.fullmatch(name.lower()):
-        return str(value) not in text()
-    if isinstance(value, int | float):
-        return is_chat and name == "enable_thinking"
-    if not (texts := list(texts_in(name, value))):
-        return False
-    whole = text()
-    return any(each.strip() not in whole for each in texts)
+    def _is_doubtful(self, path: str, value: Any, in_turn: bool, read: Conversation, is_pair: bool) -> bool:
+        name = path.rpartition(".")[2]
+        if kind := verdict_kind(name):
+            said = verdict(kind, value, read.messages[-1]["content"])
+            # A tool's turn may report a failure, from which the next reply recovers.
+            on_turn = in_turn and kind != "finish" and "success" not in name and "valid" not in name
+            return name in LOSS_FLAGS if on_turn and not said else bool(said) if on_turn else said == "unclear"
+        role = _role_of(name)
+        if not role or isinstance(value, int | float):
+            return False
+        if role != "grounding" and (in_turn or not is_pair or (role == "unknown" and not self._guesses)):
+            return False
+        texts = [text for text in _strings(value) if _says_enough(text, role, isinstance(value, str))]
+        whole = read.as_text() if texts else ""
+        return any(text.strip() not in whole and not _is_copy(text, read) for text in texts)
 
 
 @lru_cache(4096)
-def _may_exclude(name: str, is_chat: bool) -> bool:
-    """Whether some values of such a column mark a record as one not to train on."""
-    is_verdict = name_kind(name) == "verdict" or bool(_FLAG.fullmatch(folded(name)))
-    return folded(name) == "split" or (is_chat and is_verdict)
+def _role_of(name: str) -> Literal["grounding", "asking", "unknown"] | None:
+    words = _words(name)
+    if name_kind(name) in ("mark", "metadata") or any(map(_COMMENTARY.fullmatch, words)):
+        return None
+    if _GROUNDING.fullmatch(words[-1]):
+        return "grounding"
+    return "asking" if _ASKING.fullmatch(words[-1]) else "unknown"
 
 
-def _speaks_against(name: str, verdict: Any) -> bool:
-    """A list has a verdict for each step or reply. A `label` of "no" is more often the answer itself."""
-    if folded(name) == "split":
-        return isinstance(verdict, str) and bool(_HELD_OUT.fullmatch(folded(verdict)))
-    if isinstance(verdict := parsed(verdict), list):
-        return any(_speaks_against(name, each) for each in verdict if not isinstance(each, list | dict))
-    word = folded(verdict)
-    is_no = word == "no" and folded(name) not in COLUMNS["label"]
-    return is_no or truth(verdict) is False or bool(_AGAINST.fullmatch(word))
+def _strings(value: Any, depth: int = 4) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict) and depth:
+        for key, inner in value.items():
+            if name_kind(str(key)) not in ("mark", "metadata"):
+                yield from _strings(inner, depth - 1)
+    elif isinstance(value, list) and depth:
+        for item in value[:20]:
+            yield from _strings(item, depth - 1)
+
+
+def _says_enough(text: str, role: str, is_alone: bool) -> bool:
+    """One word under `code` or `table` is a name. Under an unknown name, it takes a sentence."""
+    if role != "unknown":
+        return not is_alone or not re.fullmatch(r"[\w./-]{0,40}", text.strip(), re.ASCII)
+    is_sentence = text.rstrip().endswith((".", "?", "!", "。", "？", "！")) and is_prose(text)
+    return is_sentence or (is_prose(text, SENTENCE_WORDS) and not text.startswith(("{", "[")))
+
+
+def _is_copy(text: str, read: Conversation) -> bool:
+    """Whether it is the same exchange in another form. A passage may well hold a short reply."""
+    asked = next((turn["content"] for turn in read.messages if turn["role"] == "user"), "")
+    reply = read.messages[-1]["content"].strip()
+    return any(part.strip() in text for part in asked.split("\n\n") if part.strip()) or (
+        len(reply) > len(text) / 2 and reply in text
+    )
 
 
 NAMES_SHOWN = 40
 
 
-def is_ignored(path: str, ignore: Iterable[str]) -> bool:
-    """A name covers the keys below it, and may have wildcards."""
-    path = folded(path)
-    return any(
-        path == name or path.startswith(f"{name}.") or fnmatch.fnmatchcase(path, name)
-        for name in map(folded, ignore)
-    )
-
-
-def describe_unread(
-    subject: str, counts: Mapping[str, Sequence[int]], ignore: Sequence[str], filtered: Collection[str]
-) -> tuple[str, str]:
-    """A warning and a quiet remark, either of which may be empty."""
+def describe_unread(counts: Mapping[str, Sequence[int]], records: int, filtered: Collection[str]) -> str:
+    """This is published, and a rare or odd key may be someone's name or address, so those are only counted."""
     used = set(map(folded, filtered))
     paths = sorted((path for path in counts if folded(path) not in used), key=lambda p: (-counts[p][0], p))
-    doubtful = [path for path in paths if counts[path][1] and not is_ignored(path, ignore)]
-    quiet = sorted(set(paths) - set(doubtful))
-
-    def named(some: list[str]) -> str:
-        return listed([f"`{path[:80]}` ({counted(counts[path][0], 'record')})" for path in some], NAMES_SHOWN)
-
-    fix = "Use it with `field`, `columns` or a `transform`"
-    if chat := next((path for path in doubtful if folded(path) in COLUMNS["messages"]), None):
-        fix = f"To train on the conversation, with a mask, set `field: {chat}`. Else use it in a `transform`"
-    elif all(folded(path) in COLUMNS["rejected"] for path in doubtful):
-        fix = "Only the chosen reply is trained. Use it in a `transform`"
-    elif mark := next(
-        (p for p in doubtful if "." not in p and name_kind(p) != "content" and _may_exclude(p, True)), None
-    ):
-        fix = f"`{mark}` may mark records not to train on: leave them out with `where`. Else use it in a `transform`"
-    warning = f"{subject}: {named(doubtful)} went unread. {fix}, or list it under the source's `ignore`."
-    return warning if doubtful else "", f"{subject}: not used: {named(quiet)}." if quiet else ""
+    named = [
+        f"`{path}` ({counted(counts[path][0], 'record')})"
+        for path in paths
+        if re.fullmatch(r"[\w. -]{1,80}", path) and counts[path][0] >= min(records, max(2, records / 20))
+    ]
+    others = [counted(len(paths) - len(named), "rare key")] * (len(named) < len(paths))
+    return f"not used: {', '.join(filter(None, [listed(named, NAMES_SHOWN), *others]))}." if paths else ""
 
 
 def counted(count: int, noun: str) -> str:
