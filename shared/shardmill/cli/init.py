@@ -81,9 +81,27 @@ def init(
             show_default="detected",
         ),
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option("--ignore", metavar="COLUMN", help="A column that is meant to go unused. May be repeated."),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--where",
+            metavar="COLUMN=VALUE",
+            help="Keep only these records, as the lane's `where` does: `--where label=1`. May be repeated.",
+        ),
+    ] = None,
+    max_broken: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", min=0, max=1, help="The share of broken records to drop.", show_default="0.05"
+        ),
+    ] = None,
 ) -> None:
     """Look at your files, and write a commented recipe that builds them."""
-    started = start(files, tokenizer, name, layout, output, cast(FormatName | None, format), field or ())
+    started = start(files, tokenizer, name, layout, output, cast(FormatName | None, format), field or (), ignore or (), where or (), max_broken)
     draft = started.draft
     show_table(
         ("source", "kind", "field", "files", "size", "documents", "tokens", "dropped"),
@@ -92,10 +110,10 @@ def init(
     show(f"\n{LEGEND}", "dim")
     for survey in draft.surveys.values():
         _show_sample(survey)
-    for warning in draft.warnings():
-        show(warning, "yellow")
-    for notice in sorted(started.notices, key=lambda notice: notice.quiet):
-        show(notice.text if notice.quiet else f"Warning: {notice.text}", "dim" if notice.quiet else "yellow")
+    for decision in draft.decisions():
+        show(decision, "yellow")
+    for notice in started.notices:
+        show(notice.text, "dim")
     show(f"\nWrote {started.path}, with one {started.layout} set. Next:", "bold")
     show(f"  shardmill build {draft.name if output is None else shlex.quote(str(started.path))}")
     show(f"  shardmill inspect out/{draft.name}")

@@ -19,7 +19,7 @@ from shardmill.recipe.source import SourceSpec
 from shardmill.tokenizing.chat.shapes.nodes import folded
 
 UNREAD_NAMES = 1000  # of one source, whose keys may be data themselves
-UNSUPPORTED = ("template_lacks_", "template_drops_", "template_reorders_")
+_UNSUPPORTED = re.compile(r"template_(?:(?:lacks|drops|reorders)_(.*)|omits_(?!variables)(.*))")
 
 
 @dataclass
@@ -46,6 +46,11 @@ class SourceTotals:
             total = self.unread.setdefault(path if has_room else "other keys", [0, 0])
             total[0] += records
             total[1] += doubts * has_room
+
+    def unsupported(self) -> Counter[str]:
+        """The records in which the template cannot write some part, by that part."""
+        found = ((_UNSUPPORTED.fullmatch(key), count) for key, count in (self.dropped + self.flagged).items())
+        return Counter({(part[1] or part[2]).replace("_", " "): count for part, count in found if part})
 
     def doubtful(self, ignore: Iterable[str]) -> list[str]:
         """The unread keys that need an answer: any unclear verdict, and what is often part of the prompt."""
@@ -132,14 +137,12 @@ def _about_where(totals: SourceTotals, lane: Tokenizing, ended: bool) -> Iterato
 
 
 def _about_the_template(totals: SourceTotals, source: SourceSpec, lane: Tokenizing) -> Iterator[Question]:
-    reasons = [reason for reason, count in totals.dropped.items() if count and reason.startswith(UNSUPPORTED)]
-    if reasons and lane.unsupported == "stop":
-        count = sum(totals.dropped[reason] for reason in reasons)
-        parts = ", ".join(reason.split("_", 2)[2].replace("_", " ") for reason in reasons)
+    if lane.unsupported == "stop" and (parts := totals.unsupported()):
+        listed = ", ".join(f"{part} ({counted(count, 'record')})" for part, count in parts.items())
         strips = Answer(True, "reasoning: strip", "trains the replies without their reasoning")
         yield Question(
-            f"the chat template cannot write {count:,} of the {counted(totals.records, 'record')} read "
-            f"({parts}). Use a template that can, or set `unsupported`.",
+            f"the chat template has no place for its {listed}. Use a template that has, or set `unsupported`."
+            + " Some write reasoning only if `tokenizer.template_options` turns it on." * ("reasoning" in parts),
             [
                 Answer(True, "unsupported: inline", "writes those parts as text"),
                 Answer(True, "unsupported: drop", "leaves out what the template cannot write"),

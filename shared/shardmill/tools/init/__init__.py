@@ -5,12 +5,17 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from shardmill.base.disk import locked, scratch_name
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock
 from shardmill.base.notices import Notice, Notices
 from shardmill.base.progress import Progress
+from shardmill.base.store import Store
+from shardmill.recipe.lane import Condition, Tokenizing
 from shardmill.building.context import Settings
 from shardmill.building.planner import ReleasePlanner
 from shardmill.lanes.inputs import Inputs
@@ -21,14 +26,14 @@ from shardmill.recipe.model import Recipe
 from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.recipe.source import FormatName, SourceSpec
 from shardmill.recipe.tokenizer import TokenizerSpec
-from shardmill.sources.listing import list_source
+from shardmill.sources.listing import list_source, splits_of
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.files import USUAL_EOS, find_tokenizer
 from shardmill.tokenizing.tokenizer import Tokenizer
 from shardmill.tools.init.draft import Draft, candidates
 from shardmill.tools.init.fields import given_choice
-from shardmill.tools.init.files import as_name, sources_from, unused, with_files_settled, without_other_splits
-from shardmill.tools.init.survey import survey_source
+from shardmill.tools.init.files import as_name, sources_from, unused, validation_arguments, with_files_settled, without_other_splits
+from shardmill.tools.init.survey import Survey, survey_source, with_validation
 from shardmill.tools.plan import make_plan
 
 # A build assumes an EOS only where it is beyond doubt. A draft may guess, since the user is told.
@@ -51,10 +56,16 @@ def start(
     output: Path | None,
     format: FormatName | None = None,
     fields: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    where: Sequence[str] = (),
+    max_broken: float | None = None,
 ) -> Started:
     guesses: list[str] = []
     sources, settings = sources_from(without_other_splits(arguments, guesses)), Settings(workers=1)
-    specs = {source: SourceSpec(path=tuple(paths), format=format) for source, paths in sources.items()}
+    common: dict[str, Any] = {"format": format, "ignore": tuple(ignore)}
+    common |= {} if max_broken is None else {"max_broken": max_broken}
+    specs = {source: SourceSpec(path=tuple(paths), **common) for source, paths in sources.items()}
+    conditions, held = _conditions(where), validation_arguments(arguments)
     name = _name(name, output, list(sources))
     path = output or Path("recipes", f"{name}.yaml")
     if os.path.lexists(path) or (output is None and name in own_recipes(Path())):
@@ -70,15 +81,21 @@ def start(
                 spec = with_files_settled(source, given, store, guesses)
                 files = list_source(source, spec, Recipe.model_construct(), store, None, notices)  # type: ignore[call-arg]
                 masks = not layout or LAYOUTS[layout].has_masks
-                surveys[source] = survey_source(
-                    source, spec, files, given_choice(fields), loaded, store, masks
-                )
+                found = survey_source(source, spec, files, given_choice(fields), conditions, loaded, store, masks)
+                own = [path for path in held if _is_beside(path, sources[source][0], len(sources) == 1)]
+                held = [path for path in held if path not in own]
+                surveys[source] = _with_own_validation(found, own, store)
             local = os.path.expanduser(tokenizer)
             paths = {
                 source: [seen_from(path.parent, each) for each in own] for source, own in sources.items()
             }
             named = seen_from(path.parent, local) if os.path.exists(local) else tokenizer
-            draft = Draft(name, named, eos, paths, surveys, guesses)
+            validation_paths = {
+                source: [seen_from(path.parent, each) for each in found.validation.path]
+                for source, found in surveys.items()
+                if found.validation
+            }
+            draft = Draft(name, named, eos, paths, validation_paths, surveys, guesses)
             path.parent.mkdir(parents=True, exist_ok=True)
             keys = _first_that_builds(draft, layout, path, settings, notices)
         with path.open("x", encoding="utf-8") as file:
@@ -90,6 +107,36 @@ def start(
             f"{Path(error.filename or path).name} cannot be written: {error.strerror}."
         ) from None
     return Started(path, draft, str(keys["layout"][0]), notices.all())
+
+
+def _conditions(arguments: Sequence[str]) -> dict[str, Condition]:
+    """From each `--where COLUMN=CONDITION`, whose condition is written as in a recipe."""
+    conditions = {}
+    for argument in arguments:
+        column, sign, condition = argument.partition("=")
+        try:
+            conditions |= Tokenizing(where={column: yaml.safe_load(condition)}).where
+        except (ValueError, yaml.YAMLError):
+            sign = ""
+        if not (column and sign):
+            raise ShardmillError("--where takes a column and its condition, as in `label=1` or `'score={min: 3}'`.")
+    return conditions
+
+
+def _is_beside(held: str, training: str, is_only: bool) -> bool:
+    return is_only or os.path.dirname(os.path.normpath(held)) == os.path.dirname(training)
+
+
+def _with_own_validation(found: Survey, paths: list[str], store: Store) -> Survey:
+    """From `paths`, or else from the files or the rows of the source that say that they are for validation."""
+    if not (paths or found.account.dropped["other_split"] or "validation" in splits_of(found.spec, store)):
+        return found
+    spec = found.spec.but(split="validation", path=tuple(paths) or found.spec.path)
+    try:
+        files = list_source(found.name, spec, Recipe.model_construct(), store, None, Notices())  # type: ignore[call-arg]
+    except ShardmillError:  # the rows are in files that are named for training
+        return found
+    return with_validation(found, spec, files, store)
 
 
 def _name(given: str | None, output: Path | None, sources: list[str]) -> str:

@@ -1,16 +1,18 @@
 """The text of a first recipe, and the sets that suit what was surveyed."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from shardmill.base.display import printable
 from shardmill.layouts import LAYOUTS, SUGGESTED
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.schema import SCHEMA_FILE
-from shardmill.recipe.source import SourceSpec
+from shardmill.recipe.source import Reading, SourceSpec
+from shardmill.tools.init.files import unused
 from shardmill.tools.init.survey import Survey
 
 
@@ -41,10 +43,12 @@ class Draft:
     tokenizer: str
     eos: str | None  # a guess, where the tokenizer's files name none
     paths: dict[str, list[str]]
+    validation_paths: dict[str, list[str]]
     surveys: dict[str, Survey]
     guesses: list[str]  # about the files
 
     def text(self, keys: Keys) -> str:
+        shares = ", ".join(f"{name}: {1 / len(self.surveys):.3g}" for name in self.surveys)
         lines = [
             f"# yaml-language-server: $schema={SCHEMA_FILE.name}",
             "# Paths are relative to this file.",
@@ -60,11 +64,20 @@ class Draft:
             *(line for name in self.surveys for line in self._lane(name)),
             "\nsets:\n  train:",
             *(_line(2, key, value, note) for key, (value, note) in keys.items()),
+            *[_line(2, "dedup", "exact", "the lanes have documents in common")] * self._lanes_overlap(),
+            *[_noted(f"    # mix: {{{shares}}}", "fixed shares, in place of all of every lane")] * ("mix" not in keys),
         ]
         return "\n".join(lines) + "\n\n" + ENDING.format(repo=self.name.replace("_", "-"))
 
-    def warnings(self) -> Iterator[str]:
-        """The guesses that the user should look over."""
+    def _lanes_overlap(self) -> bool:
+        hashes = np.concatenate([np.unique(survey.hashes) for survey in self.surveys.values()])
+        return len(np.unique(hashes)) < len(hashes)
+
+    def _validation_of(self, name: str) -> str:
+        return unused(f"{name}_validation", self.surveys)
+
+    def decisions(self) -> Iterator[str]:
+        """What the recipe answers for the user, who should look it over."""
         yield from self.guesses
         if self.eos:
             yield f"The tokenizer's files name no EOS, so the recipe takes {self.eos}."
@@ -83,9 +96,12 @@ class Draft:
                 yield f"`{name}` has {_NOTES['unsupported']}. Check the result with `inspect`."
             if not options.eos:
                 yield f"Nothing separates the documents of `{name}`. Set `tokenizer.eos`, and remove `eos: false`."
-            if _max_broken(survey):
-                share = survey.broken / survey.account.records
-                yield f"{share:.0%} of the records read from `{name}` are broken, and will be dropped."
+            if columns := survey.spec.columns.context:
+                yield f"In `{name}`, the prompt is joined by {', '.join(f'`{column}`' for column in columns)}."
+            if survey.copies:
+                yield f"`{name}` has exact copies, so the recipe sets `dedup: exact`."
+            if survey.validation:
+                yield f"`{name}` has a validation split of its own, and the recipe takes it."
             yield from (f"  {name}: dropped {fault}" for fault in survey.faults)
 
     def _source(self, name: str) -> Iterator[str]:
@@ -93,26 +109,19 @@ class Draft:
         spec, about = survey.spec, "" if survey.whole else "about "
         what = "conversations" if "chat" in (survey.kind, survey.job.holds) else "texts"
         yield _line(1, name, {}, f"{about}{survey.documents:,} {what}, {about}{survey.tokens:,} tokens")
-        yield _line(2, "path", paths[0] if len(paths) == 1 else paths)
-        if spec.format:
-            yield _line(2, "format", spec.format, _NOTES.get(spec.format, ""))
-        if spec.field:
-            yield _line(2, "field", spec.field)
-        if columns := spec.columns.model_dump(exclude_defaults=True):
-            yield _line(2, "columns", columns)
-        if spec.ignore:
-            yield _line(2, "ignore", list(spec.ignore), "these splits' files are left out")
-        totals = survey.account.sources[name].unread
-        if unread := [path for path, (_, warnings) in sorted(totals.items()) if warnings][:20]:
-            names = ", ".join(map(_scalar, [*spec.ignore, *unread]))
-            yield _noted(f"    # ignore: [{names}]", "unread; this would silence the warning")
-        if share := _max_broken(survey):
-            note = f"{survey.broken:,} of {survey.account.records:,} records read are broken"
-            yield _line(2, "max_broken", share, note)
+        yield from _source_keys(spec, paths)
+        if survey.validation:
+            yield _line(1, self._validation_of(name), {})
+            yield from _source_keys(survey.validation, self.validation_paths[name])
 
     def _lane(self, name: str) -> Iterator[str]:
         yield _line(1, name, {})
-        yield _line(2, "dedup", "none", "`exact` drops repeats of a document, and `near` close ones too")
+        survey = self.surveys[name]
+        # Copies may lie in the part that was not read.
+        dedup = "exact" if survey.copies or not survey.whole else "none"
+        yield _line(2, "dedup", dedup, "`exact` drops repeats of a document, and `near` close ones too")
+        if survey.validation:
+            yield _line(2, "validation", self._validation_of(name), "this source is never trained on")
         if self.surveys[name].job.holds == "text" and self.surveys[name].kind == "text":
             yield _noted("    # filters: [fineweb]", "quality rules for English web text")
         for key, value in (
@@ -120,6 +129,7 @@ class Draft:
         ):
             yield _line(2, key, value, "and not the `text` beside it" if value == "chat" else _NOTES[key])
         if name == next(iter(self.surveys)):
+            yield _noted("    # repeat: 2", "take each document this many times")
             yield _noted("    # max_tokens: 1000000", "a cap, sampled across the source")
 
 
@@ -131,24 +141,26 @@ _NOTES = {
     "template": "each prompt is joined to its completion as it is, and the completion is trained",
     "allow_tokens": "these become ids, not characters",
     "unsupported": "turns that the template has no place for, which are written into the text",
+    "where": "only these records are used",
     "eos": "the tokenizer names no EOS",
 }
 
 
-def _max_broken(survey: Survey) -> float | None:
-    """A limit with some room, if the default is too low."""
-    share = survey.broken / survey.account.records
-    if share <= SourceSpec.model_fields["max_broken"].default:
-        return None
-    return min(1.0, math.ceil(share * 1.2 * 20) / 20)
+def _source_keys(spec: SourceSpec, paths: list[str]) -> Iterator[str]:
+    yield _line(2, "path", paths[0] if len(paths) == 1 else paths)
+    written = {*Reading.model_fields, "split", "field", "columns", "ignore", "max_broken"}
+    for key, value in spec.model_dump(mode="json", exclude_defaults=True, include=written).items():
+        yield _line(2, key, value, _NOTES.get(value, "") if key == "format" else "")
 
 
 def _line(depth: int, key: str, value: object, note: str = "") -> str:
     """A mapping's entries and a list's items follow on lines of their own."""
     indent = "  " * depth
+    if isinstance(value, dict) and not value and depth > 2:
+        return f"{indent}{_scalar(key)}: {{}}"
     if isinstance(value, dict):
         below = [_line(depth + 1, inner, each) for inner, each in value.items()]
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         below = [f"{indent}  - {_scalar(each)}" for each in value]
     else:
         return _noted(f"{indent}{_scalar(key)}: {_scalar(value)}", note)

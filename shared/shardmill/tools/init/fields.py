@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from shardmill.base.display import listed
 from shardmill.base.errors import Rejected, ShardmillError
-from shardmill.lanes.records import TEXT_FIELDS, value_at
+from shardmill.lanes.records import is_loose_turn, value_at
 from shardmill.lanes.unread import METADATA_WORDS, PROSE_WORDS, is_prose, name_kind, texts_in
 from shardmill.recipe.source import Columns
-from shardmill.tokenizing.chat.shapes import COLUMNS, ConversationReader
+from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
 from shardmill.tokenizing.chat.shapes.nodes import folded, parsed
 from shardmill.tokenizing.chat.shapes.turns import SPEAKERS, TurnReader
 
@@ -43,6 +43,8 @@ def given_choice(arguments: Sequence[str]) -> Choice | None:
         part, _, name = argument.partition("=")
         if name and part.startswith("roles."):
             mapped.setdefault("roles", {})[part.removeprefix("roles.")] = name
+        elif name and part == "context":
+            mapped.setdefault(part, []).append(name)
         elif name and part in Columns.model_fields.keys() - {"roles"}:
             mapped[part] = name
         else:
@@ -51,6 +53,10 @@ def given_choice(arguments: Sequence[str]) -> Choice | None:
         raise ShardmillError(
             "Give one column to --field, or say what each is: --field prompt=A --field response=B."
         )
+    if "first_choice" in mapped:
+        if mapped["first_choice"] not in ("0", "1"):
+            raise ShardmillError("`first_choice` is 0 or 1.")
+        mapped["first_choice"] = int(mapped["first_choice"])
     return Choice(plain[0] if plain else None, Columns.model_validate(mapped)) if arguments else None
 
 
@@ -60,21 +66,12 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
         is_chat = given.field and not given.columns.model_fields_set and _is_chat(records, given.field)
         return _conversation_in(records, str(given.field)) if is_chat else given
     cells = _cells(records)
-    if (
-        not cells
-        or {"role", "content"} <= {*map(folded, cells)}
-        or {"from", "value"} <= {*map(folded, cells)}
-    ):
+    if not cells or is_loose_turn(records[0]) or all(re.fullmatch(r"column_\d+", column) for column in cells):
         return Choice()
-    has_text = any(isinstance(value_at(record, "text"), str) for record in records)
-    if has_text and "role" in cells and _mostly(cells["role"], _is_speaker):
-        raise _unsure(
-            file,
-            "has one turn in each record. Group them into lists of `messages` beforehand, or take each as a text",
-            [_option("text")],
-        )
+    has_text = any(isinstance(text := value_at(record, "text"), str) and text.strip() for record in records)
     if _mostly(records, ConversationReader(None, Columns(), directed=True).recognizes):
-        _refuse_if_contested(file, records, cells)
+        if settled := _if_contested(file, records, cells):
+            return settled
         if not has_text:
             return Choice()
         named = [
@@ -93,7 +90,7 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
     return _text(file, usable, usual, list(cells))
 
 
-def _refuse_if_contested(file: str, records: list[Any], cells: dict[str, list[Any]]) -> None:
+def _if_contested(file: str, records: list[Any], cells: dict[str, list[Any]]) -> Choice | None:
     """A build goes by the order of the usual names. That is a guess where another column has as good a claim."""
     reader = ConversationReader(None, Columns(), directed=True)
     first = next(record for record in records if isinstance(record, dict))
@@ -126,14 +123,18 @@ def _refuse_if_contested(file: str, records: list[Any], cells: dict[str, list[An
         what = f"has a reply in `{chosen}`, and another in `{turns or response}`"
         raise _unsure(file, what, options + ([_option(turns)] if turns else pair))
     if turns or not prompt or not response:
-        return
+        return None
     is_handle = folded(prompt) == "user" and not _is_prose(prompt, cells)
     for rival in cells:
         if rival != prompt and folded(rival) in COLUMNS["prompt"] and _is_prose(rival, cells):
             options = [_option(prompt=rival, response=response), *pair]
-            if is_handle or (folded(rival) != "user" and is_lost(rival, prompt)):
-                both = [] if is_handle else [_option(system=prompt, prompt=rival, response=response)]
-                raise _unsure(file, f"may have its prompt in `{prompt}` or in `{rival}`", both + options)
+            if is_handle:
+                guess = f"has names in `{prompt}`, so the recipe takes `{rival}` as the prompt."
+                return Choice(columns=Columns(prompt=rival, response=response), guess=guess)
+            if folded(rival) != "user" and is_lost(rival, prompt):
+                both = _option(system=prompt, prompt=rival, response=response)
+                raise _unsure(file, f"may have its prompt in `{prompt}` or in `{rival}`", [both, *options])
+    return None
 
 
 def _is_passed_over(reader: ConversationReader, record: Any, column: str) -> bool:

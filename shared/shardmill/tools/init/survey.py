@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.display import reasons
+from shardmill.base.documents import Documents, bounds_of
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for, tokenize_piece
-from shardmill.lanes.records import detect, first_records, reader_for, text_of
-from shardmill.recipe.lane import Kind, Tokenizing
+from shardmill.lanes.questions import SourceTotals, questions
+from shardmill.lanes.records import control_tags, detect, first_records, reader_for, text_of, value_at
+from shardmill.recipe.lane import Condition, Kind, Tokenizing
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import cut_file
+from shardmill.sources.turns import conversation_column
 from shardmill.tokenizing.chat.conversation import Message
+from shardmill.tokenizing.chat.shapes import TEXT_FIELDS
+from shardmill.tokenizing.chat.shapes.context import context_columns
 from shardmill.tokenizing.tokenizer import Tokenizer
 from shardmill.tools.init.fields import Choice, choose
 from shardmill.tools.inspect.samples import Passage, passages_of
@@ -31,11 +36,15 @@ FAULTS_SHOWN = 5
 PASSAGE_TOKENS = 60
 _TURN_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/INST\]|<start_of_turn>")
 _ADVICE = {
-    "unknown_role": "Say who each speaker is, as in: --field roles.client=user --field roles.agent=assistant",
+    "unknown_role": "Say who each speaker is, as in: --field roles.amy=user --field roles.bob=assistant",
     "no_reply": "If the reply has a column of its own, name both: --field messages=A --field response=B",
     "has_media": "Only text is tokenized, so conversations with images, sound or files are left out.",
 }
-_TAGGED_BLOCK = re.compile(r"^(<(\w+)>)(?=.*?(</\2>))", re.MULTILINE | re.DOTALL)
+_MARKED = ("other_split", "label_false", "marked_bad", "cut_off")
+_USUAL_ROLES = {
+    "user": ("customer", "client", "caller", "visitor", "patient", "student", "learner", "seeker"),
+    "assistant": ("agent", "support", "operator", "doctor", "therapist", "counselor", "teacher", "tutor", "supporter"),
+}
 
 
 @dataclass
@@ -55,6 +64,21 @@ class Survey:
     scale: float = 1.0  # the source's size over what was read
     first: tuple[str, str] | None = None  # the first piece with a document, and where that document is
     sample: list[Passage] = field(default_factory=list)
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    widest_exchange: int = 0  # the most tokens that one reply needs, with its prompt
+    validation: SourceSpec | None = None
+
+    @property
+    def has_validation(self) -> bool:
+        return self.validation is not None
+
+    @property
+    def totals(self) -> SourceTotals:
+        return self.account.sources.setdefault(self.name, SourceTotals())
+
+    @property
+    def copies(self) -> int:
+        return len(self.hashes) - len(np.unique(self.hashes))
 
     @property
     def kind(self) -> Kind:
@@ -78,62 +102,122 @@ def survey_source(
     spec: SourceSpec,
     files: list[InputFile],
     given: Choice | None,
+    where: dict[str, Condition],
     tokenizer: Tokenizer,
     store: Store,
     masks: bool,
 ) -> Survey:
     """`masks` is whether the layout can keep conversations as conversations."""
     file, records = first_records(files, spec.reading, store)
+    if turns_by := _turns_by(records, given):
+        spec = spec.but(turns_by=turns_by[0])
+        file, records = first_records(files, spec.reading, store)
     choice = choose(file, records, given if any(isinstance(record, dict) for record in records) else None)
     can_chat = masks and bool(tokenizer.files.template)
-    options = Tokenizing(kind="chat" if choice.beside_text and can_chat else None)
-    job = detect(
-        Job(tokenizer.files, options, choice.field, choice.columns, None, None), files, spec.reading, store
-    )
-    spec = spec.but(field=job.field, columns=job.columns)
+    options = Tokenizing(kind="chat" if choice.beside_text and can_chat else None, where=where)
+    job = Job(tokenizer.files, options, choice.field, choice.columns, None, None)
     blank = Survey(name, spec, files, job, [f"`{name}` {choice.guess}"] * bool(choice.guess))
-    conversations = list(_conversations(job, records))
-    is_templated = 2 * sum(bool(_TURN_MARKER.search(turns[0]["content"])) for turns in conversations) > len(
-        records
-    )
-
-    def tried(**keys: Any) -> Survey | None:
-        """None if the tokenizer or its template cannot do that."""
-        changed = replace(job, options=job.options.but(**keys))
-        try:
-            encoder_for(changed)
-        except ShardmillError:
-            return None
-        return _measured(replace(blank, job=changed), store)
-
-    is_pair = job.holds == "chat" and _are_pairs(job, records, conversations)
-    found = (
-        tried(templated=True, kind=None)
-        if can_chat and is_templated and (is_pair or job.holds == "text")
-        else None
-    )
-    if not found or 2 * len(found.lengths) <= found.account.records:
-        found = tried(template="none") if masks and is_pair and not can_chat else None
-    if not found:
-        if job.holds == "chat" and not can_chat:
-            job = replace(job, options=job.options.but(kind="text"))
-        if job.kind == "text" and "eos" not in tokenizer.special:
-            job = replace(job, options=job.options.but(eos=False))
-        found = _measured(replace(blank, job=job), store)
-        if any(reason.startswith("template_lacks") for reason in found.account.dropped):
-            found = max(found, tried(unsupported="inline") or found, key=lambda each: len(each.lengths))
-        if found.account.flagged["spells_control_tokens"] and (tags := _tags(conversations, tokenizer)):
-            found = tried(allow_tokens=tags, unsupported=found.job.options.unsupported) or found
-    if is_templated and not found.job.options.templated:
-        found.guesses.append(
-            f"`{name}` seems to have a chat template's markers, but not as this tokenizer's template writes them, or "
-            "the layout has no masks. They are trained as text."
-        )
+    found = _answered(_by_kind(blank, records, tokenizer, store, masks), records, tokenizer, store)
+    found.spec = spec.but(field=found.job.field, columns=found.job.columns)
     _refuse_if_unusable(found)
+    for question in questions(found.totals, found.spec, found.job.options, found.whole):
+        raise question.for_init(name)
     assert found.first
     document = store.documents(found.first[0]).take(np.array([0]))
     found.sample = passages_of(tokenizer, document.ids, document.mask, PASSAGE_TOKENS)
     return found
+
+
+def _turns_by(records: list[Any], given: Choice | None) -> list[str | bool]:
+    """The source's `turns_by`, where a build would not find it, or would gather turns that `--field` takes alone."""
+    if given and given.field:
+        turns = value_at(records[0], "messages") if records else None
+        is_turn_key = isinstance(turns, list) and turns and value_at(turns[0], given.field) is not None
+        return [False] if is_turn_key and value_at(records[0], given.field) is None else []
+    return [column] if records and (column := conversation_column(records[0])) else []
+
+
+def _detected(survey: Survey, store: Store, **keys: Any) -> Survey:
+    job = replace(survey.job, options=survey.job.options.but(**keys))
+    return replace(survey, job=detect(job, survey.files, survey.spec.reading, store))
+
+
+def _tried(survey: Survey, store: Store, **keys: Any) -> Survey | None:
+    """None if the records, the tokenizer or its template cannot do that."""
+    try:
+        changed = _detected(survey, store, **keys)
+        encoder_for(changed.job)
+    except ShardmillError:
+        return None
+    return _measured(changed, store)
+
+
+def _by_kind(blank: Survey, records: list[Any], tokenizer: Tokenizer, store: Store, masks: bool) -> Survey:
+    """As text that has this template's markers, as pairs for a base model, as conversations, or as text."""
+    plain = _detected(blank, store)
+    can_chat, job = masks and bool(tokenizer.files.template), plain.job
+    if can_chat and _mostly_marked(records):
+        found = _tried(blank, store, templated=True, kind=None)
+        if found and 2 * len(found.lengths) > found.account.records:
+            return found
+    if job.holds == "chat" and not can_chat:
+        is_pair = masks and _are_pairs(job, records, list(_conversations(job, records)))
+        if is_pair and (found := _tried(plain, store, template="none")):
+            return found
+        plain = _detected(plain, store, kind="text")
+    if plain.kind == "text" and "eos" not in tokenizer.special:
+        plain = _detected(plain, store, eos=False)
+    return _measured(plain, store)
+
+
+def _mostly_marked(records: list[Any]) -> bool:
+    def is_marked(record: Any) -> bool:
+        cells = record.values() if isinstance(record, dict) else [record]
+        return any(isinstance(cell, str) and _TURN_MARKER.search(cell) for cell in cells)
+
+    return 2 * sum(map(is_marked, records)) > len(records)
+
+
+def _answered(found: Survey, records: list[Any], tokenizer: Tokenizer, store: Store) -> Survey:
+    """With the answer to each question that has a usual one."""
+
+    def with_columns(**keys: Any) -> Survey:
+        job = replace(found.job, columns=found.job.columns.but(**keys))
+        return _measured(_detected(replace(found, job=job), store), store)
+
+    if found.account.dropped["unknown_role"] and (roles := _usual_roles(found.job, records)):
+        found = with_columns(roles=roles)
+    doubtful = dict.fromkeys(found.totals.doubtful(found.spec.ignore))
+    if context := [*context_columns(doubtful), *(key for key in doubtful if key in TEXT_FIELDS)]:
+        found = with_columns(context=(*found.job.columns.context, *context))
+    if found.totals.unsupported():
+        found = _tried(found, store, unsupported="inline") or found
+    if found.account.flagged["spells_control_tokens"]:
+        turns = (turn for turns in _conversations(found.job, records) for turn in turns)
+        if tags := control_tags(turns, tokenizer):
+            found = _tried(found, store, allow_tokens=tags) or found
+    return found
+
+
+def _usual_roles(job: Job, records: list[Any]) -> dict[str, str]:
+    """For the speakers of a help desk, a clinic or a lesson."""
+    words = set(re.findall(r"""['"](\w+)['"]""", str(records).lower()))
+    usual = {name: role for role, names in _USUAL_ROLES.items() for name in names if name in words}
+    return usual | job.columns.roles if len(set(usual.values())) == 2 or len(usual) == 1 else {}
+
+
+def with_validation(found: Survey, spec: SourceSpec, files: list[InputFile], store: Store) -> Survey:
+    """Takes `spec` as the lane's validation source, if it has documents of its own."""
+    job = replace(found.job, split=spec.split)
+    held = _measured(_detected(replace(found, spec=spec, files=files, job=job), store), store)
+    if not len(held.lengths):
+        return found
+    # In the same files, records that name no split would be on both sides.
+    if files == found.files and len(held.lengths) > found.account.dropped["other_split"] + held.account.extra_parts:
+        return found
+    if held.totals.unsupported() and found.job.options.unsupported == "stop":
+        found = _tried(found, store, unsupported="inline") or found
+    return replace(found, validation=spec)
 
 
 def _conversations(job: Job, records: list[Any]) -> Iterator[list[Message]]:
@@ -156,29 +240,20 @@ def _are_pairs(job: Job, records: list[Any], conversations: list[list[Message]])
     return in_columns and all(list(map(len, turns)) == [2, 2] for turns in conversations)
 
 
-def _tags(conversations: list[list[Message]], tokenizer: Tokenizer) -> tuple[str, ...]:
-    """Control tokens that enclose blocks in replies, as `<tool_call>` does. A mention in a sentence is no block."""
-    replies = (turn["content"] for turns in conversations for turn in turns if turn["role"] == "assistant")
-    pairs = dict.fromkeys(
-        (block[1], block[3]) for reply in replies for block in _TAGGED_BLOCK.finditer(reply[:50_000])
-    )
-    return tuple(
-        tag for pair in pairs if all(tokenizer.token_id(each) is not None for each in pair) for tag in pair
-    )
-
-
 def _refuse_if_unusable(found: Survey) -> None:
     account, faults = found.account, "".join(f"\n  {fault}" for fault in found.faults)
     faults += "".join(f"\n{advice}" for reason, advice in _ADVICE.items() if account.dropped[reason])
     if not account.records:
         raise ShardmillError(f"{found.files[0].name} has no records, so there is no usable document.")
     if not len(found.lengths):
+        faults += "\nTo keep some, name the column that marks them in --where." * any(map(account.dropped.get, _MARKED))
         dropped = f" Dropped: {reasons(account.dropped)}." if account.dropped else ""
         start = "" if found.whole else " at its start"
         raise ShardmillError(f"{found.files[0].name} has no usable document{start}.{dropped}{faults}")
-    if 2 * found.broken > account.records:
+    if found.broken > found.spec.max_broken * account.records:
         raise ShardmillError(
-            f"{found.broken:,} of the {account.records:,} records read from `{found.name}` are broken.{faults}"
+            f"{found.broken:,} of the {account.records:,} records read from `{found.name}` are broken. Mend them, "
+            f"or give a share above that, as in `--max-broken 0.5`, to drop them.{faults}"
         )
 
 
@@ -191,8 +266,8 @@ def _pieces(found: Survey, store: Store) -> Iterator[tuple[InputFile, PieceRange
 
 
 def _measured(blank: Survey, store: Store) -> Survey:
-    found, job = replace(blank, account=OpenAccount(), faults=[], guesses=list(blank.guesses)), blank.job
-    lengths, read, covered, before = [found.lengths], 0, 0.0, 0
+    found, job = Survey(blank.name, blank.spec, blank.files, blank.job, list(blank.guesses)), blank.job
+    lengths, hashes, read, covered, before = [found.lengths], [found.hashes], 0, 0.0, 0
     for file, span, share in _pieces(found, store):
         key = job.piece_key(tokenize_piece(job, file, found.spec.reading, span, store)[0])
         head = store.head(key)
@@ -201,7 +276,7 @@ def _measured(blank: Survey, store: Store) -> Survey:
         unit = format_named(span.format).unit
         before = before if unit == "byte" and span.start else span.start
         place = f"{file.name}, {'line' if unit == 'byte' else unit}"
-        found.account.add(found.name, piece)
+        found.account.add(found.name, piece, file.name)
         found.broken += piece.broken
         # What a wrong guess causes comes before records that are merely empty.
         for row, reason, detail in sorted(piece.examples, key=lambda example: example[1] == "empty"):
@@ -212,9 +287,24 @@ def _measured(blank: Survey, store: Store) -> Survey:
         if len(table) and not found.first:
             found.first = key, f"{place} {before + int(table['row'][0])}"
         lengths.append(table["length"])
+        hashes.append(table["hash"])
+        if job.kind == "chat" and len(table):
+            found.widest_exchange = max(found.widest_exchange, _widest_exchange(store.documents(key)))
         read, covered, before = read + span.size, covered + share, before + piece.rows
         if read >= BYTES_READ:
             found.whole, found.scale = False, found.size / covered
             break
-    found.lengths = np.concatenate(lengths)
+    found.lengths, found.hashes = np.concatenate(lengths), np.concatenate(hashes)
     return found
+
+
+def _widest_exchange(documents: Documents) -> int:
+    """A later reply needs the turns since the one before it, and the conversation's opening for its system prompt."""
+    assert documents.mask is not None
+    edges = np.flatnonzero(np.diff(documents.mask != 0, prepend=False, append=False))
+    starts, stops, bounds = edges[::2], edges[1::2], bounds_of(documents.table["length"])
+    owners = np.searchsorted(bounds, starts, "right") - 1
+    firsts = np.searchsorted(owners, owners)
+    is_first = firsts == np.arange(len(owners))
+    widths = np.where(is_first, stops, stops - np.roll(stops, 1) + starts[firsts]) - bounds[owners]
+    return int(widths.max(initial=0))
