@@ -395,8 +395,8 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
         """What lies beside the conversation may mark it as bad, or may be a part of it."""
         if reader.leftovers:
             refuse_if_marked(reader.leftovers, conversation.messages[-1]["content"], filtered, job.kind == "chat")
-            is_pair = isinstance(record, dict) and "messages" not in reader.parts_of(record)
-            unread.add(reader.leftovers, conversation, is_pair)
+            parts = reader.parts_of(record) if isinstance(record, dict) else {}
+            unread.add(reader.leftovers, conversation, "prompt" in parts and "messages" not in parts)
 
     def chat(row: int, record: Any) -> Entry:
         conversation = reader.read(record)

@@ -18,6 +18,7 @@ from shardmill.tokenizing.chat.shapes import (
     pairs,
     preferences,
     transcripts,
+    trees,
     turns,
 )
 from shardmill.tokenizing.chat.shapes.calls import tools_of
@@ -37,7 +38,7 @@ class RowShape(Protocol):
 
 # A shape is a module, listed here. It says which columns make a conversation, or how one cell holds it.
 # The first that returns messages wins.
-ROW_SHAPES: tuple[RowShape, ...] = (preferences, messages, pairs, call_lists)
+ROW_SHAPES: tuple[RowShape, ...] = (preferences, messages, pairs, call_lists, trees)
 CELL_SHAPES: tuple[CellShape, ...] = (
     turns.from_cell,
     lists.from_cell,

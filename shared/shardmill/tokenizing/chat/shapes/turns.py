@@ -168,7 +168,7 @@ class TurnReader:
         if has_channel and turn.pop("channel") == "analysis":  # gpt-oss reasons in a message of its own
             role, content = _CALL, Content(reasoning=content.reasoning + content.text)
         joins, role = role == _CALL, "assistant" if role == _CALL else role
-        if role == "assistant" and (key := turn.key(*REASONING_KEYS, filled=True)):
+        if role == "assistant" and (key := turn.key(*REASONING_KEYS, "tool_plan", filled=True)):
             thought = reasoning_of(turn.at(key))
             if thought not in content.reasoning:
                 content.reasoning = "\n\n".join(filter(None, [thought, content.reasoning]))
