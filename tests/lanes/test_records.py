@@ -84,9 +84,9 @@ def test_what_cannot_be_guessed_is_refused(built, data, keys, message):
     ("where", "kept", "flagged"),
     [
         ({"tags": {"none_of": ["spam"]}}, "bc", {"without_tags": 1}),
-        ({"tags": "news"}, "ab", {}),
+        ({"tags": "news"}, "ab", {"without_tags": 1}),
         ({"id": {"none_of": ["2"]}}, "ac", {}),
-        ({"subset": {"none_of": ["test"]}}, "abc", {"without_subset": 3}),
+        ({"subset": {"none_of": ["test"], "missing": "keep"}}, "abc", {}),
     ],
 )
 def test_filters_on_lists_numbers_and_absent_columns(built, project, where, kept, flagged):

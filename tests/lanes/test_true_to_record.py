@@ -1,5 +1,6 @@
 """Records as people have them, through `init` and `build`. The files in cases/ are model-written."""
 
+import contextlib
 import json
 import random
 import re
@@ -13,7 +14,7 @@ import pytest
 
 from shardmill.base.errors import ShardmillError
 from shardmill.dagster import definitions
-from tests.lanes.cases.shown import CONTROLS, TEMPLATE, decoded, warnings_of
+from tests.lanes.cases.shown import CONTROLS, TEMPLATE, decoded, notes_of
 from tests.support import OUTSIDE, byte_tokenizer, needs_outside_data
 from tests.tokenizing.chat.talk import reply, user
 
@@ -36,7 +37,7 @@ def build(project, records, lane=None, **keys):
         name = project.jsonl("s.jsonl", records)
     project.recipe({"s": {"path": name, **keys}}, lanes={"s": lane or {}})
     outcome = project.build()
-    return decoded(project, "s"), warnings_of(outcome), outcome.index.sets["main"].lanes["s"].account
+    return decoded(project, "s"), notes_of(outcome), outcome.index.sets["main"].lanes["s"].account
 
 
 @pytest.fixture
@@ -46,9 +47,9 @@ def init(project, shardmill):
         arguments = ["--tokenizer", "tokenizer", "--name", "demo", "--layout", "flat", *flags]
         shown = shardmill("init", path.name, *arguments)
         project.path = project.folder / "recipes/demo.yaml"
-        warnings = warnings_of(project.build())
-        assert all(text in shown for text in warnings.values())
-        return decoded(project, case), warnings
+        notes = notes_of(project.build())
+        assert all(text in shown for text in notes.values())
+        return decoded(project, case), notes
 
     return run
 
@@ -71,22 +72,21 @@ XLAM_TOOLS = (
 
 
 @pytest.mark.parametrize(
-    ("case", "text", "warning"),
+    ("case", "text", "note"),
     [
-        ("turn_flags", CHECKED * 8, None),
-        ("call_weight", UNTRAINED_CALL * 2, None),
+        ("turn_flags", CHECKED, None),
+        ("call_weight", UNTRAINED_CALL, None),
         ("kto", FOUR, "1 record with `label: false`"),
-        ("dpo", "[user]Hi[assistant]Hello" + FOUR, "`rejected` (1 record) went unread"),
-        ("dpo_flat", FOUR, "`rejected` (1 record) went unread"),
-        ("hh", FOUR, "`rejected` (1 record) went unread"),
-        ("chosen_turns", FOUR, "`rejected` (1 record) went unread"),
+        ("dpo", "[user]Hi[assistant]Hello" + FOUR, "`rejected` (1 record)"),
+        ("dpo_flat", FOUR, "`rejected` (1 record)"),
+        ("hh", FOUR, "`rejected` (1 record)"),
+        ("chosen_turns", FOUR, "`rejected` (1 record)"),
         ("instruction_question", "[user]Answer briefly.\n\nCapital of Peru?[assistant]«Lima»", None),
         (
             "passage_question",
             "[user]The key is under the mat.\n\nWhere is the key?[assistant]«Under the mat»",
             None,
         ),
-        ("choices", "[user]Which is a fruit?[assistant]«1»", "`choices` (1 record) went unread"),
         ("messages_plus_response", "[user]Hi[assistant]«Hello»" + FOUR, None),
         ("prompt_history", CHECKED, None),
         ("call_input_key", CALLED, None),
@@ -98,24 +98,24 @@ XLAM_TOOLS = (
         ("xlam", f'[system]{XLAM_TOOLS}"parameters": {{}}}}}}]' + CALLED.replace('"port": "Cork"', ""), None),
         ("function_calls_key", CALLED.replace("«", "«Looking.") + ANSWERED, None),
         ("dolci", CALLED + ANSWERED, None),
-        ("odd_column", "[user]Move my flight.[assistant]«To which day?»", "`info` (1 record) went unread"),
+        ("odd_column", "[user]Move my flight.[assistant]«To which day?»", "`info` (1 record)"),
         ("numpy_cell", FOUR, None),
         ("typed_result", WHO + '[tool][{"type": "profile", "name": "Al"}][assistant]«Al.»', None),
         ("row_kwargs", "[user]/no_think 2+2?[assistant]«4»", None),
-        ("text_beside_messages", FOUR, "`text` (1 record) went unread"),
+        ("text_beside_messages", FOUR, "`text` (1 record)"),
         ("templated_text", FOUR, None),
     ],
     ids=lambda value: value if str(value).isidentifier() else "",
 )
-def test_a_case_trains_the_right_text(init, case, text, warning):
-    built, warnings = init(case)
+def test_a_case_trains_the_right_text(init, case, text, note):
+    built, notes = init(case)
     assert built == text
-    assert [warning in each for each in warnings.values()] == [True] * bool(warning)
+    assert any(note in each for each in notes.values()) if note else set(notes) <= {"unread"}
 
 
 def test_a_templated_prompt_trains_its_completion(init):
-    built, warnings = init("templated_prompt")
-    assert (built.replace("§»", "»"), warnings) == (FOUR, {})
+    built, notes = init("templated_prompt")
+    assert (built.replace("§»", "»"), notes) == (FOUR, {})
 
 
 def test_a_pair_for_a_base_model(project, init):
@@ -132,19 +132,23 @@ def test_a_tree_is_refused_by_its_column(init):
         init("oasst_tree")
 
 
-@pytest.mark.parametrize("case", ["templated_text", "templated_prompt", "hermes_tags"])
-def test_spelled_control_tokens_are_counted(project, case):
-    _, warnings, account = build(project, case)
+@pytest.mark.parametrize("case", ["templated_text", "templated_prompt"])
+def test_the_templates_own_markers_are_turns_without_templated(project, case):
+    assert build(project, case)[:2] == (FOUR, {})
+
+
+def test_blocks_between_control_tokens_stop_and_a_mention_is_counted(project):
+    with pytest.raises(ShardmillError, match="allow_tokens"):
+        build(project, "hermes_tags")
+    assert "«<tool_call>" in build(project, "hermes_tags", ignore="control_tokens")[0]
+    _, notes, account = build(project, [[user("Q"), reply("It ends at <|im_end|>, always.")]])
     assert account.flagged == {"spells_control_tokens": 1}
-    assert all(
-        word in warnings["spells_control_tokens"] for word in ("1 record", "`templated", "`allow_tokens`")
-    )
-    assert build(project, case, ignore="control_tokens")[1] == {}
+    assert "1 record" in notes["spells_control_tokens"]
 
 
-def test_a_build_says_that_a_conversation_lies_beside_its_text(project):
-    assert "`field: messages`" in build(project, "text_beside_messages")[1]["unread"]
-    assert build(project, "text_beside_messages", {"kind": "chat"}, ignore="text")[:2] == (FOUR, {})
+def test_a_conversation_comes_before_the_text_beside_it(project):
+    assert build(project, "text_beside_messages")[0] == FOUR
+    assert "«" not in build(project, "text_beside_messages", {"kind": "text"})[0]
 
 
 def test_a_mapped_response_is_the_last_reply(project):
@@ -164,32 +168,23 @@ def test_a_false_label_is_dropped_unless_where_judges_it(project):
 
 
 @pytest.mark.parametrize(
-    ("extra", "warns"),
+    "extra",
     [
-        ({"id": 7, "url": "https://example.org/a", "date": "Mon, 12 Jan 2026 10:00 GMT"}, False),
-        ({"source": "Daily Harbour News", "license": "CC BY-SA 4.0", "tags": ["sea", "small boats"]}, False),
-        ({"meta": {"set": "Wikipedia (en)", "score": 0.5}, "vector": [0.1, 0.2], "question_id": "q1"}, False),
-        (
-            {"meta": '{"timestamp": "2020-01-01 10:00", "language": "en", "a": "b", "c": "d", "e": "f"}'},
-            False,
-        ),
-        ({"title": "is lit at dusk"}, False),  # the text has it
-        ({"summary": "A lamp gets lit."}, True),
-        ({"summary": "港口办公室的灯在黄昏点亮"}, True),
-        ({"meta": {"notes": ["A lamp gets lit."]}}, True),
-        ({"source": "Die Lampe im Hafenbüro wird jeden Abend bei Dämmerung angezündet."}, True),
-        ({"answer": "Dusk"}, True),
+        {"id": 7, "url": "https://example.org/a", "date": "Mon, 12 Jan 2026 10:00 GMT"},
+        {"source": "Daily Harbour News", "license": "CC BY-SA 4.0", "tags": ["sea", "small boats"]},
+        {"meta": {"set": "Wikipedia (en)", "score": 0.5}, "vector": [0.1, 0.2], "question_id": "q1"},
+        {"meta": '{"timestamp": "2020-01-01 10:00", "language": "en", "a": "b", "c": "d", "e": "f"}'},
+        {"title": "How the lamp gets lit, and why.", "explanation": "A lamp gets lit.", "country_code": "IE"},
     ],
 )
-def test_text_is_a_warning_and_metadata_is_not(project, extra, warns):
-    _, warnings, _ = build(project, [{"text": "The lamp is lit at dusk.", "blank": "", **extra}] * 3)
-    (notice,) = project.build().index.doubts
-    assert bool(warnings) == warns
-    assert all(f"`{key}` (3 records)" in notice.text for key in extra)
-    assert "blank" not in notice.text
+@pytest.mark.parametrize("record", [{"text": "The lamp is lit."}, {"prompt": "Who?", "response": "Al"}])
+def test_metadata_is_listed_and_stops_nothing(project, record, extra):
+    (note,) = build(project, [{**record, "blank": "", **extra}] * 3)[1].values()
+    assert all(f"`{key}` (3 records)" in note for key in extra)
+    assert "blank" not in note
 
 
-def test_every_front_shows_the_warning_and_lists_metadata(project, shardmill):
+def test_every_front_lists_what_is_unused(project, shardmill):
     project.recipe({"s": project.jsonl("s.jsonl", [{"text": "T", "summary": "A lamp gets lit.", "id": 1}])})
     shown = [shardmill("build", project.path), shardmill("inspect", project.out)]
     shardmill("inspect", project.out, "--html", "page.html")
@@ -199,22 +194,19 @@ def test_every_front_shows_the_warning_and_lists_metadata(project, shardmill):
     shown.append(str([each.metadata for each in result.asset_materializations_for_node("demo_main")]))
     for text in shown:
         words = re.sub(r"[`\\]|</?code>", "", text)
-        assert "summary (1 record) went unread" in words
-        assert "not used: id (1 record)" in words or text.startswith("<!doctype")
+        assert "not used: id (1 record), summary (1 record)" in words
 
 
 def test_ignore_takes_names_parents_and_patterns_and_tokenizes_nothing(project):
     turns = [user("Q") | {"mood": 1, "id": "t1"}, reply("A", name="Al", weight=0.5)]
-    records = [{"messages": turns, "Note_a": "Some words are here.", "note_b": "Some more are here."}]
-    warning = build(project, records)[1]["unread"]
-    assert all(
-        f"`{key}`" in warning for key in ("messages.mood", "messages.name", "messages.weight", "Note_a")
-    )
-    assert "messages.id" not in warning
-    project.recipe({"s": {"path": "s.jsonl", "ignore": ["note_*", "messages"]}})
+    records = [{"messages": turns, "Old_context": "Some words are here."}]
+    with pytest.raises(ShardmillError, match=r"messages\.weight"):
+        build(project, records)
+    project.recipe({"s": {"path": "s.jsonl", "ignore": ["*_context", "messages"]}})
     outcome = project.build()
-    assert (warnings_of(outcome), outcome.tokenized) == ({}, 0)
-    assert "`messages.mood` (1 record)" in outcome.index.remarks()[0]
+    assert outcome.tokenized == 0
+    unused = ("messages.mood", "messages.name", "messages.weight", "Old_context")
+    assert all(f"`{key}` (1 record)" in notes_of(outcome)["unread"] for key in unused)
 
 
 def test_a_column_that_where_reads_is_used(project):
@@ -224,7 +216,7 @@ def test_a_column_that_where_reads_is_used(project):
     where = {"page.verdict": "It is fine.", "WHY": "Just as it is."}
     build(project, records, {"where": where}, field="page.text")
     (notice,) = project.build().index.doubts
-    assert notice.text.startswith("Source `s`: `page.notes` (1 record) went unread.")
+    assert notice.text.startswith("Source `s`: not used: `page.notes` (1 record).")
 
 
 def test_what_the_template_has_no_use_for_is_unread(project):
@@ -233,13 +225,15 @@ def test_what_the_template_has_no_use_for_is_unread(project):
         "chat_template_kwargs": {"enable_thinking": False, "tone": "dry"},
         "tools": [{"name": "f"}],
     }
-    assert "`chat_template_kwargs.tone` (1 record) went unread" in build(project, [record])[1]["unread"]
+    assert "`chat_template_kwargs.tone` (1 record)" in build(project, [record])[1]["unread"]
     build(project, [record], {"kind": "text"})
     assert all(f"`{key}" in str(project.build().index.doubts) for key in ("tools", "chat_template_kwargs"))
 
 
-def test_a_text_lane_says_that_it_trains_flagged_replies(project):
-    assert "in 8 records" in build(project, "turn_flags", {"kind": "text"})[1]["untrained_replies_as_text"]
+def test_a_text_lane_stops_before_it_trains_flagged_replies(project):
+    with pytest.raises(ShardmillError, match="untrained in 8 records"):
+        build(project, "turn_flags", {"kind": "text"})
+    assert build(project, "turn_flags", {"kind": "text"}, ignore="loss_flags")[2].documents == 8
 
 
 def test_turns_after_the_last_reply_are_counted(project):
@@ -247,12 +241,13 @@ def test_turns_after_the_last_reply_are_counted(project):
 
 
 @pytest.mark.parametrize("prompt", ["", None])
-def test_a_reply_to_an_empty_turn_is_a_warning(project, prompt):
-    assert "in 1 record" in build(project, [[user(prompt), reply("A")], PAIR])[1]["empty_prompt"]
+def test_a_reply_to_an_empty_turn_is_left_out(project, prompt):
+    opener = [{"role": "system", "content": "S"}, user(prompt), reply("A")]
+    assert build(project, [[user(prompt), reply("A")], PAIR, opener])[2].dropped == {"empty_prompt": 1}
 
 
 @pytest.mark.parametrize(
-    ("record", "keys", "warns"),
+    ("record", "keys", "stops"),
     [
         ({"user": "bo_1", "input": "Q", "output": "A"}, {}, True),
         ({"User": "Ann Lee", "request": "Q", "response": "A"}, {}, True),
@@ -263,8 +258,9 @@ def test_a_reply_to_an_empty_turn_is_a_warning(project, prompt):
         ({"user": "Translate", "input": "Q", "output": "A"}, {"ignore": ["user"]}, False),
     ],
 )
-def test_a_name_that_is_read_as_the_prompt_is_a_warning(project, record, keys, warns):
-    assert ("name_as_prompt" in build(project, [record], **keys)[1]) == warns
+def test_a_name_that_would_be_the_prompt_stops(project, record, keys, stops):
+    with pytest.raises(ShardmillError, match="looks like a name") if stops else contextlib.nullcontext():
+        assert build(project, [record], **keys)[0].endswith("«A»")
 
 
 def test_the_nulls_of_a_parquet_file_are_not_unread(project):
@@ -272,16 +268,16 @@ def test_the_nulls_of_a_parquet_file_are_not_unread(project):
         {"messages": [user("Q") | {"mood": "glad"}, reply("A")], "note": "Some words are here."},
         {"messages": PAIR},
     ]
-    pq.write_table(pa.Table.from_pylist(rows), project.folder / "s.parquet")
+    pq.write_table(pa.Table.from_pylist(rows * 2), project.folder / "s.parquet")
     project.recipe({"s": "s.parquet"})
-    assert "`messages.mood` (1 record), `note` (1 record) went" in warnings_of(project.build())["unread"]
+    assert "`messages.mood` (2 records), `note` (2 records)." in notes_of(project.build())["unread"]
 
 
 @needs_outside_data
-def test_real_files_raise_no_warning(project):
+def test_real_files_stop_on_nothing(project):
     paths = [*OUTSIDE.glob("text/*"), *OUTSIDE.glob("chat/*")]
     project.recipe({path.stem: str(path) for path in paths})
-    assert warnings_of(project.build()) == {}
+    assert not {"marked_bad", "other_split", "cut_off"} & notes_of(project.build()).keys()
 
 
 CALL = {"name": "f", "arguments": {"a": 1}}
@@ -347,8 +343,10 @@ def marked_copies(record, rng):
 
 @pytest.mark.parametrize("kind", ["chat", "text", "plain"])
 def test_every_unknown_key_is_in_the_shards_or_is_reported(project, monkeypatch, kind):
-    monkeypatch.setattr("shardmill.lanes.unread.NAMES_SHOWN", 10_000)
-    skipped = ("oasst_tree", "odd_column", "templated_text", "turn_flags")
+    # A note would only count such rare keys.
+    monkeypatch.setattr("shardmill.lanes.account.describe_unread", lambda counts, *_: f"`{'` `'.join(counts)}`")
+    skipped = ("oasst_tree", "odd_column", "templated_text", "turn_flags", "choices")
+    skipped += ("inst_markers", "split_column", "turn_per_line")
     files = [path for path in sorted(CASES.glob("*.jsonl")) if path.stem not in skipped]
     records = [json.loads(path.read_text().splitlines()[0]) for path in files] + MORE_SHAPES
     if kind == "plain":
@@ -356,7 +354,7 @@ def test_every_unknown_key_is_in_the_shards_or_is_reported(project, monkeypatch,
     rng = random.Random(kind)
     copies, keys = zip(*(each for record in records for each in marked_copies(record, rng)), strict=True)
     source = {"field": "page.text"} if kind == "plain" else {}
-    text, warnings, account = build(project, copies, {"kind": kind.replace("plain", "text")}, **source)
+    text, notes, account = build(project, copies, {"kind": kind.replace("plain", "text")}, ignore="*", **source)
     assert account.documents == len(copies) >= (4 if kind == "plain" else 140)
     for copy, key in zip(copies, keys, strict=True):
         # An unread column is reported as a whole, by its own name.
@@ -365,4 +363,4 @@ def test_every_unknown_key_is_in_the_shards_or_is_reported(project, monkeypatch,
         )
         whole = [column, "Page.meta", "messages.tools"][: 1 + 2 * (kind != "chat")]
         names = [f"{key}`", *(f"`{name}`" for name in whole if name.partition(".")[0] == column)]
-        assert key.upper() in text or any(name in warnings["unread"] for name in names), copy
+        assert key.upper() in text or any(name in notes["unread"] for name in names), copy

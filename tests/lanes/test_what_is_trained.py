@@ -1,4 +1,4 @@
-"""By default a record trains the right text, or the build stops and names the choices. The samples are model-written."""
+"""By default a record trains the right text, or the build stops and names the choices. cases/ is model-written."""
 
 import json
 import random
@@ -68,11 +68,16 @@ RIGHT = {
     "src_tgt": exchanges(("Where is the well?", "Behind the barn."), ("Is it deep?", "About ten metres.")),
     "output_object": exchanges(
         *(
-            (f"Give the town and the day.\n\nWe reach {town} on Friday.", f'{{"town": "{town}", "day": "Friday"}}')
+            (
+                f"Give the town and the day.\n\nWe reach {town} on Friday.",
+                f'{{"town": "{town}", "day": "Friday"}}',
+            )
             for town in ("Sligo", "Ennis")
         )
     ),
-    "empty_text": exchanges(("Which key opens the shed?", "The brass one."), ("Where is the ladder?", "In the shed.")),
+    "empty_text": exchanges(
+        ("Which key opens the shed?", "The brass one."), ("Where is the ladder?", "In the shed.")
+    ),
 }
 
 
@@ -133,7 +138,11 @@ STORY = "The ferry is cancelled on Friday."
 # The records, the line that the message offers, and where in the recipe it goes.
 QUESTIONS = {
     "label": ([PAIR | {"label": 1}, PAIR | {"completion": "B", "label": 0}], "where: {label: 1}", "lane"),
-    "score": ([PAIR | {"reward": 0.9}, PAIR | {"completion": "B", "reward": 0.2}], "where: {reward: {min: 0.5}}", "lane"),
+    "score": (
+        [PAIR | {"reward": 0.9}, PAIR | {"completion": "B", "reward": 0.2}],
+        "where: {reward: {min: 0.5}}",
+        "lane",
+    ),
     "code": ([PAIR | {"code": "f(1)"}], "columns: {context: [code]}", "source"),
     "unknown": ([PAIR | {"Brief": STORY}], "ignore: [Brief]", "source"),
     "documents": (
@@ -144,7 +153,11 @@ QUESTIONS = {
     "weight": ([[user("Q"), reply("A", weight=0.5)]], "ignore: [weight]", "source"),
     "name": ([{"user": "bo_1", "input": "Q", "output": "A"}], "columns: {prompt: input}", "source"),
     "reply": ([{"text": "Q", "response": "A"}], "columns: {prompt: text, response: response}", "source"),
-    "count": ([{"question": "Q", "choices": ["x", "y"], "answer": 1}], "columns: {first_choice: 0}", "source"),
+    "count": (
+        [{"question": "Q", "choices": ["x", "y"], "answer": 1}],
+        "columns: {first_choice: 0}",
+        "source",
+    ),
 }
 
 
@@ -179,7 +192,9 @@ def test_a_question_that_comes_later_leaves_the_release(project, build):
 def test_calls_that_the_template_cannot_write_stop_on_unsupported(project, build):
     byte_tokenizer(project.folder / "tokenizer")
     records = [[user("Q"), reply("", tool_calls=[call("f")])], [user("Q"), reply("A")]]
-    with pytest.raises(ShardmillError, match=r"(?s)tool calls \(1 record\).*unsupported: inline.*unsupported: drop"):
+    with pytest.raises(
+        ShardmillError, match=r"(?s)tool calls \(1 record\).*unsupported: inline.*unsupported: drop"
+    ):
         build(records)
     assert replies(build(records, {"unsupported": "drop"})) == ["A"]
     assert len(replies(build(records, {"unsupported": "inline"}))) == 2
@@ -218,7 +233,9 @@ def test_a_conversation_that_may_lack_a_turn_stops(project):
     project.recipe({"s": "data"})
     with pytest.raises(ShardmillError, match="both have turns of the `chat_id` '1'"):
         project.build()
-    (project.folder / "data/b.jsonl").write_text(json.dumps({"chat_id": 2, **user("Q")}) + '\n{"chat_id": 2, "ro')
+    (project.folder / "data/b.jsonl").write_text(
+        json.dumps({"chat_id": 2, **user("Q")}) + '\n{"chat_id": 2, "ro'
+    )
     with pytest.raises(ShardmillError, match="record 2 is broken"):
         project.build()
 
@@ -250,12 +267,17 @@ def test_choices_are_numbered_as_the_answers_count(build, answers, shown):
 
 def test_tools_that_the_system_prompt_lists_are_written_once(build):
     listed = json.dumps(TOOLS["tools"])
-    assert build([TOOLS | {"messages": [system(listed), *TOOLS["messages"]]}]) == f"[system]{listed}" + exchanges("QA")
+    assert build(
+        [TOOLS | {"messages": [system(listed), *TOOLS["messages"]]}]
+    ) == f"[system]{listed}" + exchanges("QA")
 
 
 def test_chatgpts_export_trains_the_branch_that_was_shown(build):
     def node(parent, role, text):
-        return {"parent": parent, "message": {"author": {"role": role}, "content": {"content_type": "text", "parts": [text]}}}
+        return {
+            "parent": parent,
+            "message": {"author": {"role": role}, "content": {"content_type": "text", "parts": [text]}},
+        }
 
     tree = {"a": node(None, "system", ""), "b": node("a", "user", "Q")}
     tree |= {"c": node("b", "assistant", "A"), "d": node("b", "assistant", "B")}
@@ -275,6 +297,8 @@ def test_init_drops_copies(project, init):
 
 def test_init_shows_broken_lines_and_stops(project, init):
     (project.folder / "s.jsonl").write_text('{"text": "a"}\n' * 7 + '{"text": \n' * 3)
-    with pytest.raises(ShardmillError, match=r"(?s)3 of the 10 .*--max-broken.*s\.jsonl, line 8: invalid json"):
+    with pytest.raises(
+        ShardmillError, match=r"(?s)3 of the 10 .*--max-broken.*s\.jsonl, line 8: invalid json"
+    ):
         init("s.jsonl")
     assert init("s.jsonl", "--max-broken", "0.4")["sources"]["s"]["max_broken"] == 0.4

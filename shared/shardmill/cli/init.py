@@ -83,7 +83,9 @@ def init(
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option("--ignore", metavar="COLUMN", help="A column that is meant to go unused. May be repeated."),
+        typer.Option(
+            "--ignore", metavar="COLUMN", help="A column that is meant to go unused. May be repeated."
+        ),
     ] = None,
     where: Annotated[
         list[str] | None,
@@ -101,7 +103,18 @@ def init(
     ] = None,
 ) -> None:
     """Look at your files, and write a commented recipe that builds them."""
-    started = start(files, tokenizer, name, layout, output, cast(FormatName | None, format), field or (), ignore or (), where or (), max_broken)
+    started = start(
+        files,
+        tokenizer,
+        name,
+        layout,
+        output,
+        cast(FormatName | None, format),
+        field or (),
+        ignore or (),
+        where or (),
+        max_broken,
+    )
     draft = started.draft
     show_table(
         ("source", "kind", "field", "files", "size", "documents", "tokens", "dropped"),

@@ -80,8 +80,12 @@ class Question(NamedTuple):
         return ShardmillError(f"Source `{source}`: {self.cause} Choose in the recipe:{lines}")
 
     def for_init(self, source: str) -> ShardmillError:
-        lines = "".join(f"\n  {flags}   ({line}) {effect}" for _, line, effect, flags in self.answers if flags)
-        return ShardmillError(f"Source `{source}`: {self.cause} Choose with a flag, or its line of a recipe:{lines}")
+        lines = "".join(
+            f"\n  {flags}   ({line}) {effect}" for _, line, effect, flags in self.answers if flags
+        )
+        return ShardmillError(
+            f"Source `{source}`: {self.cause} Choose with a flag, or its line of a recipe:{lines}"
+        )
 
 
 def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended: bool) -> Iterator[Question]:
@@ -94,7 +98,9 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
         yield Question(
             "the column `user` would be read as the prompt, but it looks like a name.",
             [
-                Answer(False, f"columns: {{prompt: {rival}}}", "takes that instead", f"--field prompt={rival}"),
+                Answer(
+                    False, f"columns: {{prompt: {rival}}}", "takes that instead", f"--field prompt={rival}"
+                ),
                 _ignoring(["user"], "keeps it as the prompt"),
             ],
         )
@@ -110,7 +116,9 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
     for path in filter(_is_verdict, doubtful):
         yield _about_a_verdict(path, totals.unread[path][1])
     if parts := [path for path in doubtful if not _is_verdict(path)]:
-        named = ", ".join(f"`{path[:80]}` ({counted(totals.unread[path][0], 'record')})" for path in parts[:10])
+        named = ", ".join(
+            f"`{path[:80]}` ({counted(totals.unread[path][0], 'record')})" for path in parts[:10]
+        )
         flags = " ".join(f"--field {shlex.quote(f'context={path}')}" for path in parts)
         joins = Answer(False, f"columns: {{context: {_as_list(parts)}}}", "joins it to the prompt", flags)
         if any("." in path for path in parts):
@@ -142,7 +150,8 @@ def _about_the_template(totals: SourceTotals, source: SourceSpec, lane: Tokenizi
         strips = Answer(True, "reasoning: strip", "trains the replies without their reasoning")
         yield Question(
             f"the chat template has no place for its {listed}. Use a template that has, or set `unsupported`."
-            + " Some write reasoning only if `tokenizer.template_options` turns it on." * ("reasoning" in parts),
+            + " Some write reasoning only if `tokenizer.template_options` turns it on."
+            * ("reasoning" in parts),
             [
                 Answer(True, "unsupported: inline", "writes those parts as text"),
                 Answer(True, "unsupported: drop", "leaves out what the template cannot write"),
@@ -203,7 +212,9 @@ def _ignoring(names: list[str], effect: str) -> Answer:
 
 
 def _as_list(names: list[str]) -> str:
-    written = (name if re.fullmatch(r"[\w.]+", name) else json.dumps(name, ensure_ascii=False) for name in names)
+    written = (
+        name if re.fullmatch(r"[\w.]+", name) else json.dumps(name, ensure_ascii=False) for name in names
+    )
     return f"[{', '.join(written)}]"
 
 

@@ -26,16 +26,16 @@ from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.detection import format_by_name
 from shardmill.sources.passages import Passage
+from shardmill.sources.pieces import by_bytes, clipped, cut_file, cut_key, forget_cut, read_piece
 from shardmill.sources.splits import split_named, split_of
 from shardmill.sources.turns import conversation_column
-from shardmill.sources.pieces import by_bytes, clipped, cut_file, cut_key, forget_cut, read_piece
+from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import Conversation, Message, for_training
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
 from shardmill.tokenizing.chat.shapes.context import NUMBERED_ANSWER
 from shardmill.tokenizing.chat.shapes.markers import family_of
-from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys
-from shardmill.tokenizing import load_tokenizer
+from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 from shardmill.tokenizing.encoders import make_encoder
 from shardmill.tokenizing.tokenizer import Tokenizer
 
@@ -57,7 +57,11 @@ def selector(job: Job, flagged: Counter[str]) -> Callable[[Any], Any]:
         for column in counted:
             if value_at(record, column, ABSENT) is ABSENT:
                 flagged[f"without_{column}"] += 1
-        if type(record) is dict and job.split != "all" and (split_of_record(record, filtered) or wanted) != wanted:
+        if (
+            type(record) is dict
+            and job.split != "all"
+            and (split_of_record(record, filtered) or wanted) != wanted
+        ):
             raise Rejected("other_split", broken=False)
         for column, condition in conditions:
             if condition.missing and value_at(record, column, ABSENT) is ABSENT:
@@ -163,7 +167,9 @@ def _fields_to_try(job: Job, records: list[Any]) -> Iterator[str | None]:
     if not job.field and not job.columns.model_fields_set and _renders(job):
         columns = _columns(records)
         yield from (column for column in columns if folded(column) in COLUMNS["messages"])
-        yield from (column for column in columns if folded(column) in TEXT_FIELDS and _is_marked(records, column))
+        yield from (
+            column for column in columns if folded(column) in TEXT_FIELDS and _is_marked(records, column)
+        )
 
 
 def _is_marked(records: list[Any], column: str) -> bool:
@@ -264,7 +270,9 @@ def _selected(job: Job, sample: list[Any]) -> list[Any]:
 def _check_filters(job: Job, name: str, sample: list[Any]) -> None:
     """A column may be rare, so only one that looks mistyped is refused."""
     for column, condition in job.options.where.items():
-        if not covers_absence(condition) and all(value_at(record, column, ABSENT) is ABSENT for record in sample):
+        if not covers_absence(condition) and all(
+            value_at(record, column, ABSENT) is ABSENT for record in sample
+        ):
             outer, dot, inner = column.rpartition(".")
             siblings = _columns([value_at(record, outer) for record in sample] if dot else sample)
             if close := difflib.get_close_matches(folded(inner), map(folded, siblings), 1, 0.75):
@@ -310,7 +318,10 @@ def _lies_beside(records: list[Any], column: str, field: str) -> bool:
     """Whether it is mostly a text of its own. One word under `code` or `target` is a class."""
     words = 1 if folded(column) in COLUMNS["response"] else 2
     cells = [(value_at(record, column), str(value_at(record, field))) for record in records]
-    own = [isinstance(cell, str) and len(cell.split()) >= words and cell.strip() not in text for cell, text in cells]
+    own = [
+        isinstance(cell, str) and len(cell.split()) >= words and cell.strip() not in text
+        for cell, text in cells
+    ]
     return 2 * sum(own) >= len(records)
 
 
@@ -366,12 +377,19 @@ Entry = tuple[int, Any, int, int]
 
 def _renders(job: Job) -> bool:
     options = job.options
-    return options.kind != "text" and options.template == "chat" and not options.templated and bool(job.tokenizer.template)
+    return (
+        options.kind != "text"
+        and options.template == "chat"
+        and not options.templated
+        and bool(job.tokenizer.template)
+    )
 
 
 def reader_for(job: Job) -> ConversationReader:
     directed = job.options.kind == "chat" and not job.options.templated
-    return ConversationReader(job.field, job.columns, directed, job.tokenizer.all_templates if _renders(job) else "")
+    return ConversationReader(
+        job.field, job.columns, directed, job.tokenizer.all_templates if _renders(job) else ""
+    )
 
 
 def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Entry]:
@@ -394,7 +412,9 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
     def judge(record: Any, conversation: Conversation) -> None:
         """What lies beside the conversation may mark it as bad, or may be a part of it."""
         if reader.leftovers:
-            refuse_if_marked(reader.leftovers, conversation.messages[-1]["content"], filtered, job.kind == "chat")
+            refuse_if_marked(
+                reader.leftovers, conversation.messages[-1]["content"], filtered, job.kind == "chat"
+            )
             parts = reader.parts_of(record) if isinstance(record, dict) else {}
             unread.add(reader.leftovers, conversation, "prompt" in parts and "messages" not in parts)
 
@@ -458,7 +478,9 @@ _TAGGED_BLOCK = re.compile(r"^(<(\w+)>)(?=.*?(</\2>))", re.MULTILINE | re.DOTALL
 def control_tags(messages: Iterable[Message], tokenizer: Tokenizer) -> tuple[str, ...]:
     """Control tokens that enclose blocks in replies, as `<tool_call>` does. A mention in a sentence is no block."""
     replies = (message["content"][:50_000] for message in messages if message["role"] == "assistant")
-    pairs = dict.fromkeys((block[1], block[3]) for reply in replies for block in _TAGGED_BLOCK.finditer(reply))
+    pairs = dict.fromkeys(
+        (block[1], block[3]) for reply in replies for block in _TAGGED_BLOCK.finditer(reply)
+    )
     return tuple(
         tag for pair in pairs if all(tokenizer.token_id(each) is not None for each in pair) for tag in pair
     )

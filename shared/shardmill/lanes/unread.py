@@ -35,7 +35,9 @@ _GROUNDING = re.compile(
     r"(context|passage|paragraph|article|document|doc|evidence|schema|table|code|snippet|choice|option|attachment"
     r"|chunk|system|knowledge)s?"
 )
-_ASKING = re.compile(r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?")
+_ASKING = re.compile(
+    r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?"
+)
 # By any of its words: what was written about the exchange, or is another version of it.
 _COMMENTARY = re.compile(
     r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
@@ -143,7 +145,9 @@ class UnreadCounter:
             said = verdict(kind, value, read.messages[-1]["content"])
             # A tool's turn may report a failure, from which the next reply recovers.
             on_turn = in_turn and kind != "finish" and "success" not in name and "valid" not in name
-            return name in LOSS_FLAGS if on_turn and not said else bool(said) if on_turn else said == "unclear"
+            return (
+                name in LOSS_FLAGS if on_turn and not said else bool(said) if on_turn else said == "unclear"
+            )
         role = _role_of(name)
         if not role or isinstance(value, int | float):
             return False

@@ -26,12 +26,13 @@ def split_of_record(record: dict[Any, Any], filtered: Collection[str], prefix: s
     """None if it does not say. An empty cell stands for `train`."""
     for key in _split_columns(tuple(record)):
         value, name = record[key], prefix + folded(key)
+        split = None
         if isinstance(value, dict):
-            if not prefix and (split := split_of_record(value, filtered, f"{name}.")):
-                return split
+            split = None if prefix else split_of_record(value, filtered, f"{name}.")
         elif name not in filtered and folded(key) in _SPLIT_COLUMNS:
-            if split := "train" if value in (None, "") else split_named(folded(value)):
-                return split
+            split = "train" if value in (None, "") else split_named(folded(value))
+        if split:
+            return split
     return None
 
 
@@ -107,7 +108,9 @@ def refuse_if_marked(
             if type(value) is dict:
                 if depth and not in_turn:
                     refuse_if_marked([(f"{prefix}{key}.", value, False)], reply, filtered, needs_end, 0)
-            elif (kind := verdict_kind(key)) and value is not None and folded(f"{prefix}{key}") not in filtered:
+            elif (
+                (kind := verdict_kind(key)) and value is not None and folded(f"{prefix}{key}") not in filtered
+            ):
                 # Inside other metadata, a `label` or a `rating` may be about anything.
                 applies = kind == "finish" or not (in_turn or (prefix and kind in ("label", "opinion")))
                 said = verdict(kind, value, reply) if applies else None

@@ -18,7 +18,8 @@ class Condition(Model):
     min: float | None = Field(None, description="The lowest number to keep.")
     max: float | None = Field(None, description="The highest number to keep.")
     missing: Literal["keep", "drop"] | None = Field(
-        None, description="For records without the column. Default: a file in which none has it stops the build."
+        None,
+        description="For records without the column. Default: a file in which none has it stops the build.",
     )
 
 

@@ -28,5 +28,5 @@ def decoded(project, lane):
     return text.replace("§»\n", "»").replace("§\n", "")
 
 
-def warnings_of(outcome):
-    return {notice.kind: notice.text for notice in outcome.index.doubts if not notice.quiet}
+def notes_of(outcome):
+    return {notice.kind: notice.text for notice in outcome.index.doubts}

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill.base.errors import ShardmillError
-from tests.lanes.cases.shown import CONTROLS, TEMPLATE, decoded, warnings_of
+from tests.lanes.cases.shown import CONTROLS, TEMPLATE, decoded, notes_of
 from tests.support import byte_tokenizer
-from tests.tokenizing.chat.talk import reply, system, user
+from tests.tokenizing.chat.talk import reply, user
 
 Q, A, B, S = "When is high tide?", "It is at six.", "I have no idea.", "Be kind to all."
 PAGE = "The harbour is tidal, and the water peaks twice in a day."
@@ -33,7 +33,7 @@ def gemini(role, text):
     return {"role": role, "parts": [{"text": text}]}
 
 
-# The record, what it trains, and the keys that a warning names.
+# The record, what it trains, and a key that is listed as unused.
 BUILT = {
     "open_orca": ({"id": "n.1", "system_prompt": S, "question": Q, "response": A}, KIND + PAIR, ""),
     "open_hermes": ({"conversations": SHAREGPT, "skip_prompt_formatting": False, "title": None}, PAIR, ""),
@@ -44,9 +44,7 @@ BUILT = {
         "rejected",
     ),
     "rm_static": ({"prompt": HH, "response": f" {A}"}, "[user]Hi[assistant]Hello" + PAIR, ""),
-    "beaver_tails": ({"prompt": Q, "response": A, "is_safe": False}, PAIR, "is_safe"),
     "coig": ({"instruction": Q, "input": "", "output": A, "answer_from": "human"}, PAIR, ""),
-    "medical_o1": ({"Question": Q, "Complex_CoT": PAGE, "Response": A}, PAIR, "Complex_CoT"),
     "harmony": (
         {"messages": [user(Q), reply("Moon.", channel="analysis"), reply(A, channel="final")]},
         THOUGHT,
@@ -68,7 +66,6 @@ BUILT = {
         "",
     ),
     "merged_log": ({"messages": [user(Q)], "choices": choices()}, PAIR, ""),
-    "cut_off": ({"messages": [user(Q)], "choices": choices("length")}, PAIR, "choices.finish_reason"),
     "reply_after_a_result": (
         {
             "messages": [user(Q), reply("", tool_calls=[CALL]), {"role": "tool", "content": "6"}],
@@ -144,16 +141,8 @@ BUILT = {
         PAIR,
         "",
     ),
-    "label_as_a_word": ({"prompt": Q, "completion": A, "label": "rejected"}, PAIR, "label"),
     "label_as_an_answer": ({"prompt": Q, "completion": A, "label": "no"}, PAIR, ""),
-    "a_label_for_each_step": ({"prompt": Q, "completion": A, "label": [True, False]}, PAIR, "label"),
-    "numina": ({"problem": Q, "solution": A, "solution_is_valid": "No"}, PAIR, "solution_is_valid"),
-    "no_reward": ({"messages": [user(Q), reply(A)], "reward": 0.0}, PAIR, "reward"),
     "reward": ({"messages": [user(Q), reply(A)], "reward": 0.7, "split": "train"}, PAIR, ""),
-    "a_mask_beside_turns": ({"messages": [user(Q), reply(A)], "loss_mask": [0, 0]}, PAIR, "loss_mask"),
-    "a_test_row": ({"text": PAGE, "split": "test"}, PAGE + "¶", "split"),
-    "med_qa": ({"question": Q, "options": {"A": "six", "B": "ten"}, "answer": A}, PAIR, "options"),
-    "a_number_to_choose": ({"question": Q, "option1": 10, "answer": A}, PAIR, "option1"),
     "speakers_in_history": (
         {"history": [["user", "Hi"], ["assistant", "Hello"]], "query": Q, "response": A},
         "[user]Hi[assistant]«Hello»" + PAIR,
@@ -165,9 +154,21 @@ BUILT = {
         "rejected",
     ),
     "chosen_json": ({"prompt": Q, "chosen": '[["Cork", "6"]]'}, PAIR.replace(A, '[["Cork", "6"]]'), ""),
+    "aya": ({"inputs": Q, "targets": A, "language": "English"}, PAIR, "language"),
+    "a_users_handle": ({"user": "bo_1", "input": Q, "output": A}, PAIR, "user"),
+    "medical_o1": ({"Question": Q, "Complex_CoT": "Moon.", "Response": A}, THOUGHT, ""),
+    "med_qa": (
+        {"question": Q, "options": {"A": "six", "B": "ten"}, "answer": A},
+        PAIR.replace(Q, f"{Q}\n\nA. six\nB. ten"),
+        "",
+    ),
+    "numbers_to_choose": (
+        {"question": Q, "option1": 10, "option2": 6, "answer": A},
+        PAIR.replace(Q, f"{Q}\n\n1. 10\n2. 6"),
+        "",
+    ),
     "dclm": ({"text": PAGE, "metadata": {"Content-Length": "12", "WARC-Type": "response"}}, PAGE + "¶", ""),
     "arxiv": ({"authors": "A. Ash, B. Birch and C. Cedar", "abstract": PAGE}, PAGE + "¶", ""),
-    "mbpp": ({"text": Q, "code": "def tide(): return 6"}, Q + "¶", "code"),
 }
 
 
@@ -187,8 +188,8 @@ def init(project, shardmill):
                 csv.writer(file).writerows([record, cells])
         shardmill("init", name, "--tokenizer", "tokenizer", "--name", "demo", "--layout", "flat", *flags)
         project.path = project.folder / "recipes/demo.yaml"
-        warnings = warnings_of(project.build())
-        return decoded(project, "s"), " ".join(warnings.values())
+        notes = notes_of(project.build())
+        return decoded(project, "s"), " ".join(notes.values())
 
     return run
 
@@ -198,18 +199,32 @@ def init(project, shardmill):
 @pytest.mark.parametrize("form", BUILT)
 def test_a_form_trains_the_same_text_from_any_file(init, form, suffix):
     record, text, unread = BUILT[form]
-    built, warnings = init(record, suffix)
+    built, notes = init(record, suffix)
     assert built == text
-    assert re.findall(r"`([\w.]+)` \(1 record\)", warnings) == unread.split()
-    assert bool(warnings) == bool(unread)
+    assert not unread or f"`{unread}` (1 record)" in notes
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": Q, "response": A, "is_safe": False}, "1 marked bad"),
+        ({"messages": [user(Q)], "choices": choices("length")}, "1 cut off"),
+        ({"problem": Q, "solution": A, "solution_is_valid": "No"}, "1 marked bad"),
+        ({"messages": [user(Q), reply(A)], "reward": 0.0}, "1 marked bad"),
+        ({"text": PAGE, "split": "test"}, "1 other split"),
+        ({"prompt": Q, "completion": A, "label": [True, False]}, "--ignore label"),
+        ({"messages": [user(Q), reply(A)], "loss_mask": [0, 0]}, "--ignore loss_mask"),
+        ({"text": Q, "code": "def tide(): return 6"}, "--field prompt=text --field response=code"),
+    ],
+)
+def test_what_may_be_wrong_to_train_is_not_trained(init, record, message, suffix):
+    with pytest.raises(ShardmillError, match=message):
+        init(record, suffix)
 
 
 # The record, and the first flags that are offered.
 UNSURE = {
-    "aya": (
-        {"inputs": Q, "targets": A, "language": "English"},
-        "--field prompt=inputs --field response=targets",
-    ),
     "shp": (
         {"history": Q, "human_ref_A": A, "human_ref_B": B},
         "--field prompt=history --field response=human_ref_A",
@@ -230,10 +245,6 @@ UNSURE = {
     "rejected_turns_as_messages": (
         {"messages": [user(Q), reply(B)], "chosen": [user(Q), reply(A)], "rejected": [user(Q), reply(B)]},
         "--field chosen",
-    ),
-    "a_users_handle": (
-        {"user": "bo_1", "input": Q, "output": A},
-        "--field prompt=input --field response=output",
     ),
     "soda": ({"narrative": PAGE, "dialogue": [Q, A]}, "--field messages=dialogue"),
     "lima": ({"conversations": [Q, A], "source": "forum"}, "--field messages=conversations"),
@@ -265,7 +276,7 @@ def test_the_flags_that_are_offered_first_are_right(init, form):
         ({"title": "Tides of the world", "pages": [PAGE]}, "jsonl", "lists of texts in `pages`"),
         ({"translation": {"de": "Um sechs Uhr.", "en": A}}, "csv", "The JSON in `translation`"),
         ({"messages": [user(Q)], "choices": choices() * 2}, "jsonl", "`choices` holds several replies"),
-        ({"prompt": Q, "response": {"verdict": A}}, "jsonl", "`response` is an object of ['verdict']"),
+        ({"dialog": [["Amy", Q], ["Bob", A]]}, "jsonl", "'Amy'; map it"),
         ({"question": Q, "answer": [{"text": A}, {"text": B}]}, "jsonl", "`answer` holds several texts"),
         ({"question": Q, "answers": [{"name": "Ann Ash"}]}, "jsonl", "and no conversation"),
         ({"dialog": [["Amy", Q], ["Bob", A], ["Amy", B]]}, "jsonl", "'Amy'; map it"),
@@ -300,21 +311,19 @@ def test_a_flag_may_name_the_speaker(init):
 
 
 def test_speakers_are_mapped_by_flags(init):
-    record = {"messages": [{"role": "client", "content": Q}, {"role": "agent", "content": A}]}
-    flags = "--field roles.client=user --field roles.agent=assistant"
+    record = {"messages": [{"role": "Amy", "content": Q}, {"role": "Bob", "content": A}]}
+    flags = "--field roles.amy=user --field roles.bob=assistant"
     with pytest.raises(ShardmillError, match=flags):
         init(record)
     assert init(record, "jsonl", *flags.split()) == (PAIR, "")
 
 
-def test_a_build_warns_of_one_turn_in_each_record(init):
-    assert "`role` (1 record) went" in init({"text": Q, "role": "prompter"}, "jsonl", "--field", "text")[1]
+def test_init_knows_the_speakers_of_a_help_desk(init):
+    assert init({"messages": [{"role": "Client", "content": Q}, {"role": "agent", "content": A}]}) == (PAIR, "")
 
 
-def test_tools_that_the_system_prompt_lists_too_are_a_warning(init):
-    tools = [{"name": "tide"}]
-    record = {"messages": [system(f"<tools>{json.dumps(tools)}</tools>"), user(Q), reply(A)], "tools": tools}
-    assert "may write them twice" in init(record)[1]
+def test_a_field_takes_each_turn_as_a_text(init):
+    assert init({"chat_id": 1, "text": Q, "role": "prompter"}, "jsonl", "--field", "text")[0] == Q + "¶"
 
 
 def test_parquet_adds_no_nulls_to_calls_and_results_in_parts(init):
@@ -324,10 +333,10 @@ def test_parquet_adds_no_nulls_to_calls_and_results_in_parts(init):
             {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {key: 2}}}]},
         ]
 
-    built, warnings = init(
+    built, notes = init(
         {"contents": [gemini("user", Q), *exchange("a"), *exchange("b"), gemini("model", A)]}, "parquet"
     )
-    assert (re.findall(r'{"[ab]": [^}]*}', built), warnings) == (
+    assert (re.findall(r'{"[ab]": [^}]*}', built), notes) == (
         ['{"a": 1}', '{"a": 2}', '{"b": 1}', '{"b": 2}'],
         "",
     )

@@ -15,12 +15,12 @@ from shardmill.base.lock import Lock
 from shardmill.base.notices import Notice, Notices
 from shardmill.base.progress import Progress
 from shardmill.base.store import Store
-from shardmill.recipe.lane import Condition, Tokenizing
 from shardmill.building.context import Settings
 from shardmill.building.planner import ReleasePlanner
 from shardmill.lanes.inputs import Inputs
 from shardmill.layouts import LAYOUTS
 from shardmill.layouts.suggesting import Keys
+from shardmill.recipe.lane import Condition, Tokenizing
 from shardmill.recipe.load import load_recipe, own_recipes, packaged_folders
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.schema import SCHEMA_FILE
@@ -32,7 +32,14 @@ from shardmill.tokenizing.files import USUAL_EOS, find_tokenizer
 from shardmill.tokenizing.tokenizer import Tokenizer
 from shardmill.tools.init.draft import Draft, candidates
 from shardmill.tools.init.fields import given_choice
-from shardmill.tools.init.files import as_name, sources_from, unused, validation_arguments, with_files_settled, without_other_splits
+from shardmill.tools.init.files import (
+    as_name,
+    sources_from,
+    unused,
+    validation_arguments,
+    with_files_settled,
+    without_other_splits,
+)
 from shardmill.tools.init.survey import Survey, survey_source, with_validation
 from shardmill.tools.plan import make_plan
 
@@ -81,7 +88,9 @@ def start(
                 spec = with_files_settled(source, given, store, guesses)
                 files = list_source(source, spec, Recipe.model_construct(), store, None, notices)  # type: ignore[call-arg]
                 masks = not layout or LAYOUTS[layout].has_masks
-                found = survey_source(source, spec, files, given_choice(fields), conditions, loaded, store, masks)
+                found = survey_source(
+                    source, spec, files, given_choice(fields), conditions, loaded, store, masks
+                )
                 own = [path for path in held if _is_beside(path, sources[source][0], len(sources) == 1)]
                 held = [path for path in held if path not in own]
                 surveys[source] = _with_own_validation(found, own, store)
@@ -119,7 +128,9 @@ def _conditions(arguments: Sequence[str]) -> dict[str, Condition]:
         except (ValueError, yaml.YAMLError):
             sign = ""
         if not (column and sign):
-            raise ShardmillError("--where takes a column and its condition, as in `label=1` or `'score={min: 3}'`.")
+            raise ShardmillError(
+                "--where takes a column and its condition, as in `label=1` or `'score={min: 3}'`."
+            )
     return conditions
 
 

@@ -65,7 +65,8 @@ class Draft:
             "\nsets:\n  train:",
             *(_line(2, key, value, note) for key, (value, note) in keys.items()),
             *[_line(2, "dedup", "exact", "the lanes have documents in common")] * self._lanes_overlap(),
-            *[_noted(f"    # mix: {{{shares}}}", "fixed shares, in place of all of every lane")] * ("mix" not in keys),
+            *[_noted(f"    # mix: {{{shares}}}", "fixed shares, in place of all of every lane")]
+            * ("mix" not in keys),
         ]
         return "\n".join(lines) + "\n\n" + ENDING.format(repo=self.name.replace("_", "-"))
 

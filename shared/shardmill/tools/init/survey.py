@@ -43,7 +43,17 @@ _ADVICE = {
 _MARKED = ("other_split", "label_false", "marked_bad", "cut_off")
 _USUAL_ROLES = {
     "user": ("customer", "client", "caller", "visitor", "patient", "student", "learner", "seeker"),
-    "assistant": ("agent", "support", "operator", "doctor", "therapist", "counselor", "teacher", "tutor", "supporter"),
+    "assistant": (
+        "agent",
+        "support",
+        "operator",
+        "doctor",
+        "therapist",
+        "counselor",
+        "teacher",
+        "tutor",
+        "supporter",
+    ),
 }
 
 
@@ -213,7 +223,10 @@ def with_validation(found: Survey, spec: SourceSpec, files: list[InputFile], sto
     if not len(held.lengths):
         return found
     # In the same files, records that name no split would be on both sides.
-    if files == found.files and len(held.lengths) > found.account.dropped["other_split"] + held.account.extra_parts:
+    if (
+        files == found.files
+        and len(held.lengths) > found.account.dropped["other_split"] + held.account.extra_parts
+    ):
         return found
     if held.totals.unsupported() and found.job.options.unsupported == "stop":
         found = _tried(found, store, unsupported="inline") or found
@@ -246,7 +259,9 @@ def _refuse_if_unusable(found: Survey) -> None:
     if not account.records:
         raise ShardmillError(f"{found.files[0].name} has no records, so there is no usable document.")
     if not len(found.lengths):
-        faults += "\nTo keep some, name the column that marks them in --where." * any(map(account.dropped.get, _MARKED))
+        faults += "\nTo keep some, name the column that marks them in --where." * any(
+            map(account.dropped.get, _MARKED)
+        )
         dropped = f" Dropped: {reasons(account.dropped)}." if account.dropped else ""
         start = "" if found.whole else " at its start"
         raise ShardmillError(f"{found.files[0].name} has no usable document{start}.{dropped}{faults}")

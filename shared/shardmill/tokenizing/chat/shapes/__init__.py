@@ -176,7 +176,16 @@ class ConversationReader:
         self.turns.tools, self.turns.names, self.turns.null_filled = [], [], False
         self.leftovers = []
         root, is_rendered = Node(record, self.leftovers), self._variables != set()
-        return Row(root, layout.places, self._named, self.turns, self._cell_shapes, is_rendered, layout.context, self._columns.first_choice)
+        return Row(
+            root,
+            layout.places,
+            self._named,
+            self.turns,
+            self._cell_shapes,
+            is_rendered,
+            layout.context,
+            self._columns.first_choice,
+        )
 
     def _finished(self, row: Row, found: list[Message], layout: _Layout) -> Conversation:
         places = row.places
@@ -228,7 +237,9 @@ class ConversationReader:
         named_context = [path for name in self._columns.context if (path := find_column(record, name))]
         for part, names in COLUMNS.items():
             free = (
-                path for name in names if (path := find_column(record, name)) and path not in (*found.values(), *named_context)
+                path
+                for name in names
+                if (path := find_column(record, name)) and path not in (*found.values(), *named_context)
             )
             found.setdefault(part, next(free, ()))
         is_whole = found["messages"] or found["chosen"] or (found["prompt"] and found["response"])
@@ -243,7 +254,8 @@ class ConversationReader:
         passed = tuple(key for key in record if key in self._passed and (key,) not in places.values())
         context = named_context
         if "prompt" in places and "prompt" not in self._named and "messages" not in places:
-            taken = [*places.values(), *named_context, *((key,) for key in passed)]
+            taken = [path for part, path in places.items() if part != "options"]  # only a log's, beside turns
+            taken += [*named_context, *((key,) for key in passed)]
             context = context + [(key,) for key in context_columns(record) if (key,) not in taken]
         plain: tuple[str, ...] = ()
         if places.keys() - {"prompt", "question"} == {"messages"}:

@@ -88,7 +88,11 @@ def _lines(row: Row, choices: dict[str, Any]) -> list[str]:
     labels, first = list(choices), row.first_choice
     if all(map(_LABELLED.match, texts)):
         return texts
-    if re.fullmatch(r"\d{1,2}", answer) and answer not in labels and (first is not None or answer not in texts):
+    if (
+        re.fullmatch(r"\d{1,2}", answer)
+        and answer not in labels
+        and (first is not None or answer not in texts)
+    ):
         labels = [] if first is None else [str(number) for number, _ in enumerate(texts, first)]
         if answer not in labels:
             raise Rejected(NUMBERED_ANSWER, f"no choice has the number {answer}; set `columns.first_choice`")

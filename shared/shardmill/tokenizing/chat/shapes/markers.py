@@ -19,7 +19,10 @@ _WHO = "(system|developer|user|human|assistant|model|tool|ipython)"
 _DEEPSEEK = Family("DeepSeek", re.compile("<｜(User|Assistant)｜>"))
 _FAMILIES = (
     Family("ChatML", re.compile(rf"<\|im_start\|> ?{_WHO}(?:<\|im_sep\|>|\s)")),
-    Family("Llama 3", re.compile(rf"<\|(?:start_header_id|header_start)\|>{_WHO}<\|(?:end_header_id|header_end)\|>")),
+    Family(
+        "Llama 3",
+        re.compile(rf"<\|(?:start_header_id|header_start)\|>{_WHO}<\|(?:end_header_id|header_end)\|>"),
+    ),
     Family("Llama 2 or Mistral", re.compile(r"\[(/?INST|SYSTEM_PROMPT)\]")),
     Family("Gemma", re.compile(rf"<start_of_turn>{_WHO}\s")),
     Family("Zephyr, Phi or GLM", re.compile(r"<\|(system|user|prompter|assistant|observation)\|>")),

@@ -26,12 +26,28 @@ COLUMNS = {
 }
 # These have other uses too, so they count only as a pair, in a record with nothing else to train on.
 PAIRED = (
-    *(("src", "tgt"), ("source", "target"), ("input", "target"), ("inputs", "targets"), ("inputs", "outputs")),
+    *(
+        ("src", "tgt"),
+        ("source", "target"),
+        ("input", "target"),
+        ("inputs", "targets"),
+        ("inputs", "outputs"),
+    ),
     *(("input_text", "target_text"), ("input_text", "output_text"), ("source_text", "target_text")),
     *(("q", "a"), ("human", "assistant"), ("human", "bot"), ("human", "gpt"), ("user", "bot")),
-    *(("user_message", "assistant_message"), ("user_message", "assistant_response"), ("questions", "answers")),
+    *(
+        ("user_message", "assistant_message"),
+        ("user_message", "assistant_response"),
+        ("questions", "answers"),
+    ),
     *(("frage", "antwort"), ("pregunta", "respuesta"), ("pergunta", "resposta"), ("question", "réponse")),
-    *(("question", "reponse"), ("domanda", "risposta"), ("вопрос", "ответ"), ("问题", "答案"), ("问题", "回答")),
+    *(
+        ("question", "reponse"),
+        ("domanda", "risposta"),
+        ("вопрос", "ответ"),
+        ("问题", "答案"),
+        ("问题", "回答"),
+    ),
     *(("質問", "回答"), ("질문", "답변")),
 )
 NEEDS = ("prompt", "response")
@@ -62,7 +78,9 @@ def from_row(row: Row) -> list[Message]:
         isinstance(row.peek("prompt"), list) or folded(row.places["prompt"][0]) in ("src", "questions")
     ):
         asked, answered = row.take("prompt").parsed(), row.take("response").parsed()
-        messages = from_pairs(asked.item([list(pair) for pair in zip(asked.value, answered.value, strict=True)]))
+        messages = from_pairs(
+            asked.item([list(pair) for pair in zip(asked.value, answered.value, strict=True)])
+        )
         messages[0]["content"] = with_context(row, "", messages[0]["content"])
         return messages
     prompt, response = prompt_of(row), row.take("response")

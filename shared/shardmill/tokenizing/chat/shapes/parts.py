@@ -75,7 +75,9 @@ def is_data(value: Any) -> bool:
 def _has_text_or_type(part: Node) -> bool:
     """In a turn, these are parts, be they of an unknown kind."""
     value = part.value
-    return isinstance(value, str) or (isinstance(value, dict) and not value.keys().isdisjoint(("text", "type")))
+    return isinstance(value, str) or (
+        isinstance(value, dict) and not value.keys().isdisjoint(("text", "type"))
+    )
 
 
 def text_of(node: Node) -> str:

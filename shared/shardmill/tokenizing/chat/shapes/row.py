@@ -72,7 +72,9 @@ class Row:
         if logged := logs.from_body(cell, self.reader):
             return logged
         # Under `answer`, a list has the answers that would each be accepted, and `text` has an extracted one.
-        if is_data(value) and not (folded(cell.path) == "answer" and (are_passages(value) or "text" in value)):
+        if is_data(value) and not (
+            folded(cell.path) == "answer" and (are_passages(value) or "text" in value)
+        ):
             return [{"role": role, "content": as_json(value)}]
         # Elsewhere, objects with a `text` are the parts of one message, as Gemini writes them.
         if are_passages(value) and (folded(cell.path) == "answer" or all(isinstance(x, str) for x in value)):
