@@ -344,7 +344,9 @@ def marked_copies(record, rng):
 @pytest.mark.parametrize("kind", ["chat", "text", "plain"])
 def test_every_unknown_key_is_in_the_shards_or_is_reported(project, monkeypatch, kind):
     # A note would only count such rare keys.
-    monkeypatch.setattr("shardmill.lanes.account.describe_unread", lambda counts, *_: f"`{'` `'.join(counts)}`")
+    monkeypatch.setattr(
+        "shardmill.lanes.account.describe_unread", lambda counts, *_: f"`{'` `'.join(counts)}`"
+    )
     skipped = ("oasst_tree", "odd_column", "templated_text", "turn_flags", "choices")
     skipped += ("inst_markers", "split_column", "turn_per_line")
     files = [path for path in sorted(CASES.glob("*.jsonl")) if path.stem not in skipped]
@@ -354,7 +356,9 @@ def test_every_unknown_key_is_in_the_shards_or_is_reported(project, monkeypatch,
     rng = random.Random(kind)
     copies, keys = zip(*(each for record in records for each in marked_copies(record, rng)), strict=True)
     source = {"field": "page.text"} if kind == "plain" else {}
-    text, notes, account = build(project, copies, {"kind": kind.replace("plain", "text")}, ignore="*", **source)
+    text, notes, account = build(
+        project, copies, {"kind": kind.replace("plain", "text")}, ignore="*", **source
+    )
     assert account.documents == len(copies) >= (4 if kind == "plain" else 140)
     for copy, key in zip(copies, keys, strict=True):
         # An unread column is reported as a whole, by its own name.

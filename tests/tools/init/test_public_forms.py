@@ -319,7 +319,10 @@ def test_speakers_are_mapped_by_flags(init):
 
 
 def test_init_knows_the_speakers_of_a_help_desk(init):
-    assert init({"messages": [{"role": "Client", "content": Q}, {"role": "agent", "content": A}]}) == (PAIR, "")
+    assert init({"messages": [{"role": "Client", "content": Q}, {"role": "agent", "content": A}]}) == (
+        PAIR,
+        "",
+    )
 
 
 def test_a_field_takes_each_turn_as_a_text(init):

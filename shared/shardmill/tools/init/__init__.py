@@ -120,7 +120,7 @@ def start(
 
 def _conditions(arguments: Sequence[str]) -> dict[str, Condition]:
     """From each `--where COLUMN=CONDITION`, whose condition is written as in a recipe."""
-    conditions = {}
+    conditions: dict[str, Condition] = {}
     for argument in arguments:
         column, sign, condition = argument.partition("=")
         try:

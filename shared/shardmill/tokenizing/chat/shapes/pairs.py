@@ -105,13 +105,13 @@ def continued_transcript(row: Row, part: str) -> list[Message] | None:
     if not (row.is_rendered and isinstance(reply, str) and isinstance(prompt, str)):
         return None
     if markers.family_of(prompt) and (whole := markers.from_text(prompt + reply, row.reader)):
-        given = len(markers.from_text(prompt, row.reader) or ())
+        before = markers.from_text(prompt, row.reader) or []
+        given = len(before)
         if whole[-1]["role"] == "assistant":
             row.take("prompt"), row.take(part)
             return untrained(whole[: given - 1]) + whole[given - 1 :]
         row.take("prompt")  # it stops short of the reply's marker
-        opened = markers.from_text(prompt, row.reader) or []
-        return untrained(opened) + row.side("assistant", row.take(part).item(markers.bare(reply)))
+        return untrained(before) + row.side("assistant", row.take(part).item(markers.bare(reply)))
     opened = transcripts.from_text(prompt) if prompt.lstrip().startswith("Human:") else None
     if not opened or opened[-1] != {"role": "assistant", "content": ""}:
         return None

@@ -15,6 +15,7 @@ def from_row(row: Row) -> list[Message] | None:
     """The tree stays listed as unused, since its other branches are."""
     if not isinstance(tree := row.peek("tree"), dict):
         return None
+    row.root.open()
     nodes, name, messages = dict(tree), row.peek("leaf"), []
     try:
         while name is not None:
