@@ -24,7 +24,6 @@ from shardmill.sources.formats.detection import format_by_name, is_description, 
 from shardmill.sources.splits import EVERY_SPLIT, is_in_split, split_named, split_of, splits_among
 
 NAMES_SHOWN = 3
-REMOTE_BLOCKS_COMPARED = 4  # of 1 MiB
 # Keys share `ignore` with files, and `messages.*` must not leave out `messages.jsonl`.
 _FILE_PATTERN = re.compile(r".*/.*|.*\.\w+")
 _NOTICES = {
@@ -248,8 +247,7 @@ def _is_linked(file: LocalFile) -> bool:
 
 def _contained(first: InputFile, second: InputFile, spec: SourceSpec) -> int | None:
     """Which of the two, 0 or 1, is the start or all of the other. None if they differ."""
-    pairs = itertools.zip_longest(text_blocks(first, spec), text_blocks(second, spec), fillvalue=b"")
-    for a, b in itertools.islice(pairs, None if isinstance(first, LocalFile) else REMOTE_BLOCKS_COMPARED):
+    for a, b in itertools.zip_longest(text_blocks(first, spec), text_blocks(second, spec), fillvalue=b""):
         if a != b:
             return 1 if a.startswith(b) else 0 if b.startswith(a) else None
     return 1
