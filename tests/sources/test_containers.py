@@ -167,6 +167,8 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
     rows = read("a.csv", {"a.csv": (CASES / "headerless_three.csv").read_bytes()})
     assert [row["column_2"] for row in rows] == [f"News from the quay, part {n}" for n in range(1, 7)]
     assert read("a.csv", column_names=["id", "title", "body"])[0]["id"] == "1"
+    for above in ("sep=,\n", "# Exported in March\n\n"):
+        assert read("a.csv", {"a.csv": above.encode() + (CASES / "headerless_three.csv").read_bytes()}) == rows
     survey = "Time,What did you like about your stay with us?\n9:00,The view.\n9:30,The quiet at night.\n"
     assert len(read("b.csv", {"b.csv": survey})) == 2
     assert len(read("c.csv", {"c.csv": "remark,2019,2020\nIt rose a little each month.,1,2\n"})) == 1

@@ -40,6 +40,7 @@ class TableDialect:
     delimiter: str
     quoted: bool
     header_line: int = 0  # from 1; 0 if there is none
+    title_lines: int = 0  # those to pass over, in a table with no header
     spaced: bool = False  # a space follows each delimiter
 
     def reader(self, lines: Iterable[str]) -> Any:
@@ -63,7 +64,6 @@ class _Guess(NamedTuple):
     header: _Row
     named: bool  # the header holds a known name
     regular: float  # the share of later rows that are as wide
-    headerless: bool  # the supposed header is a row like those below it
 
     @property
     def rank(self) -> tuple[bool, bool, int, float]:
@@ -89,8 +89,8 @@ def find_dialect(name: str, head: Head, reading: Reading, usual: str) -> TableDi
         return TableDialect(candidates[0], reading.quoted is not False, 1 if text.strip() else 0)
     best = max(guesses, key=lambda guess: guess.rank)
     rivals = [guess.dialect.delimiter for guess in guesses if guess.rank == best.rank]
-    if reading.header_row is None and best.headerless:
-        best = best._replace(dialect=replace(best.dialect, header_line=0))
+    if declared and not best.dialect.header_line:
+        best = best._replace(dialect=replace(best.dialect, title_lines=max(1, best.dialect.title_lines)))
     if len(best.header.cells) == 1:
         # Spreadsheets quote only their own delimiter, so in a lone column any other is text.
         return best.dialect if given else replace(best.dialect, delimiter=NO_DELIMITER)
@@ -116,40 +116,39 @@ def _guess(text: str, delimiter: str, reading: Reading) -> _Guess | None:
     regular = sum(widths) / len(widths) if widths else 1
     line = 0 if reading.header_row == 0 else header.line
     below = [row.cells for row in rows if row.line > header.line and len(row.cells) == len(header.cells)]
-    headerless = bool(reading.column_names) or (not _is_named(header) and _is_like(header.cells, below))
-    return _Guess(replace(dialect, header_line=line), header, _is_named(header), regular, headerless)
+    if reading.header_row is None and (
+        reading.column_names or (not _is_named(header) and _is_like(header.cells, below))
+    ):
+        first = next(row for row in rows if len(row.cells) == len(header.cells))
+        dialect, line = replace(dialect, title_lines=first.line - 1), 0
+    return _Guess(replace(dialect, header_line=line), header, _is_named(header), regular)
 
 
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
-_SENTENCE = re.compile(r"\S+( \S+){5}|\S \S.*[.!]$|.{4}[。！，។।]")
+_SENTENCE = re.compile(r"\S+( \S+){7}|\S \S.*[.!]$|.{4}[。！，។।]")
 
 
 def _is_like(first: list[str], below: list[list[str]]) -> bool:
     """Whether the first row holds values, by a vote of the columns."""
     votes = 0
-    for number, (cell, *column) in enumerate(
-        zip(*(map(str.strip, row) for row in [first, *below]), strict=True)
-    ):
+    columns = zip(*(map(str.strip, row) for row in [first, *below]), strict=True)
+    for number, (cell, *column) in enumerate(columns):
         values = list(filter(None, column))
         if not cell or not values:
             continue
         if all(map(_NUMBER.fullmatch, values)):
-            if not _NUMBER.fullmatch(cell):
-                return False
-            votes += 1
+            if not number and cell == "1" and values[0] == "2":
+                return True
+            votes += 1 if _NUMBER.fullmatch(cell) else -1
         elif cell in values:
             votes += 1
-        elif _SENTENCE.search(cell) or cell.endswith("?"):
-            # A survey's header is a question above answers.
-            questions = sum(value.endswith("?") for value in values)
-            votes += -1 if cell.endswith(("?", ":")) and not questions else 1
+        elif cell.endswith(("?", ":")):  # a survey's header is a question above answers
+            votes += 1 if any(value.endswith("?") for value in values) else -1
+        elif _SENTENCE.search(cell):
+            votes += 2
         elif cell == str(number):  # as pandas names columns
             return False
-        elif (
-            3 * len(cell) < statistics.median(map(len, values))
-            and len(cell.split()) <= 2
-            and cell[-1].isalnum()
-        ):
+        elif 3 * len(cell) < statistics.median(map(len, values)) and cell[-1].isalnum():
             return False  # a name above texts
     return votes > 0
 
@@ -361,7 +360,7 @@ def _rows(
     file: InputFile, reading: Reading, dialect: TableDialect
 ) -> Iterator[tuple[int, list[str] | Rejected]]:
     """Each row that is not blank, with the line that it starts on."""
-    reader, line = dialect.reader(_lines(file, reading, dialect.header_line)), 1
+    reader, line = dialect.reader(_lines(file, reading, dialect.header_line or dialect.title_lines + 1)), 1
     while True:
         try:
             for cells in reader:
@@ -381,7 +380,7 @@ def _rows(
             line = reader.line_num + 1
 
 
-def _lines(file: InputFile, reading: Reading, header_line: int) -> Iterator[str]:
+def _lines(file: InputFile, reading: Reading, first_line: int) -> Iterator[str]:
     pending, count = bytearray(), 0
     for block in text_blocks(file, reading):
         pending += block
@@ -390,7 +389,7 @@ def _lines(file: InputFile, reading: Reading, header_line: int) -> Iterator[str]
             lines = io.StringIO(_text(pending[:end]), newline="\n").readlines()
             del pending[:end]
             # A title's quotation marks must not run on into the header.
-            titles = min(max(header_line - 1 - count, 0), len(lines))
+            titles = min(max(first_line - 1 - count, 0), len(lines))
             yield from ["\n"] * titles + lines[titles:]
             count += len(lines)
         elif len(pending) > MAX_RECORD_BYTES:
