@@ -22,6 +22,7 @@ class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, options: Tokenizing) -> None:
         self.tokenizer = tokenizer
         self.before = self._mark("bos", tokenizer.adds_bos if options.bos is None else options.bos)
+        self.before = self.before and (tokenizer.prefix or self.before)  # such as GLM's `[gMASK]<sop>`
         self.after = self._mark("eos", options.eos)
         self.allowing = with_markup(tokenizer, "`allow_tokens`") if options.allow_tokens else None
         if self.allowing:
