@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import pytest
@@ -25,29 +23,15 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-def test_the_wheel_holds_the_engine_once_and_the_released_names(installed):
-    assert sorted(path.name for path in (installed / "shared").iterdir()) == [
-        "__main__.py",
-        "definitions.py",
-        "errors.py",
-        "reader.py",
-    ]
-    script = (
-        "import shardmill, shared.errors, shared.reader;"
-        "assert shared.reader.open_set is shardmill.open_set;"
-        "assert shared.errors.ShardmillError is shardmill.ShardmillError;"
-        "print(shardmill.__file__)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=installed, text=True).startswith(
-        str(installed)
-    )
+def test_the_wheel_holds_the_engine_and_the_datasets_alone(installed):
+    packages = sorted(path.name for path in installed.iterdir() if "." not in path.name)
+    assert packages == ["fruit_assets", "khmer_assets", "shardmill", "zenyx_assets"]
 
 
-@pytest.mark.parametrize("module", ["shardmill", "shared"])
-def test_the_command_runs_as_a_module(installed, project, module):
+def test_the_command_runs_as_a_module(installed, project):
     project.recipe({"s": project.jsonl("s.jsonl", texts(3))})
     done = project.run(
-        "python", "-m", module, "build", "recipe.yaml", PYTHONPATH=installed, PYTHONDONTWRITEBYTECODE="1"
+        "python", "-m", "shardmill", "build", "recipe.yaml", PYTHONPATH=installed, PYTHONDONTWRITEBYTECODE="1"
     )
     assert done.returncode == 0, done.stderr
     assert project.documents("s") == texts(3)

@@ -1,6 +1,6 @@
-"""Makes the fixture of a released commit: `python -m tests.compatibility.freeze CHECKOUT format_N`.
+"""Makes the fixture of a released commit: `CHECKOUT/.venv/bin/python -m tests.compatibility.freeze format_N`.
 
-CHECKOUT is a clone at that commit. All building and reading is done by its code.
+CHECKOUT is a clone at that commit. All building, publishing and reading is done by its code.
 """
 
 import csv
@@ -12,9 +12,11 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 
+import shardmill
 from tests.compatibility import surface
 from tests.stand_in_hub import StandInHub
 
@@ -95,13 +97,10 @@ def write_project(folder, sample):
     return grow
 
 
-def freeze(checkout, name, scratch):
-    os.environ |= {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": "1"}
-    sys.path.insert(0, str(checkout))
-    from shared import reader
-
-    assert Path(reader.__file__).is_relative_to(checkout)
-    folder, copy, program = scratch / "project", scratch / "copy", [sys.executable, "-m", "shared"]
+def freeze(name, scratch):
+    checkout = Path(shardmill.__file__).parents[2]
+    assert not Path(__file__).is_relative_to(checkout)
+    folder, copy, program = scratch / "project", scratch / "copy", [sys.executable, "-m", "shardmill"]
     grow = write_project(folder, checkout / "fruit_assets/sample")
     surface.run(program, folder, "build recipe.yaml")
     shutil.copytree(folder / "out/frozen", folder / "first")
@@ -109,23 +108,25 @@ def freeze(checkout, name, scratch):
     surface.run(program, folder, "build recipe.yaml")
     readers = []
     for spec in surface.READERS:
-        batches = surface.reader(reader.open_set, folder / "out/frozen", *spec)
+        batches = surface.reader(shardmill.open_set, folder / "out/frozen", *spec)
         surface.next_batches(batches, 4 if spec[1] == "train" else 1)
         readers.append({"state": batches.state_dict(), "then": surface.next_batches(batches)})
     shutil.copytree(folder, copy)
+    with StandInHub(), mock.patch.dict(os.environ, SHARDMILL_FROZEN_URL=(folder / "published").as_uri()):
+        surface.run(program, folder, "publish recipe.yaml")
     with StandInHub():
         described = {
             "readers": readers,
             "json": surface.printed_keys(lambda line: surface.run(program, copy, line)),
             "flags": surface.flags(lambda line: surface.run(program, copy, line)),
             "dagster": surface.dagster_names(copy),
-            "recipe": surface.recipe_keys(json.loads(next(checkout.rglob("recipe.schema.json")).read_text())),
+            "recipe": surface.recipe_keys(json.loads(next(checkout.glob("shared/**/recipe.schema.json")).read_text())),
         }
     (folder / "surface.json").write_text(json.dumps(described, indent=1))
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz"), "w:xz") as archive:
-        archive.add(folder, ".")
+        archive.add(folder, ".", filter=lambda entry: None if "__pycache__" in entry.name else entry)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        freeze(Path(sys.argv[1]).resolve(), sys.argv[2], Path(scratch))
+        freeze(sys.argv[1], Path(scratch))

@@ -37,9 +37,9 @@ READERS = [
     ]
 ]
 _DEFINITIONS = """
-import json, fruit_assets.definitions, khmer_assets.definitions, shared.definitions, zenyx_assets.definitions
+import json, fruit_assets.definitions, khmer_assets.definitions, shardmill.definitions, zenyx_assets.definitions
 names = []
-for module in (shared, fruit_assets, khmer_assets, zenyx_assets):
+for module in (shardmill, fruit_assets, khmer_assets, zenyx_assets):
     found = module.definitions.defs.get_repository_def()
     kinds = {
         "asset": [key.to_user_string() for key in found.asset_graph.get_all_asset_keys()],

@@ -1,4 +1,4 @@
-"""What a released commit stored and offered still opens and runs. `format_1.tar.xz` is from b5b99d4."""
+"""What a released commit stored and offered still opens and runs. Format 1 is from b5b99d4, and format 2 from 94b73b5."""
 
 import json
 import re
@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from shardmill import ShardmillError, open_set
 from shardmill.recipe.schema import SCHEMA_FILE
-from shared.errors import ShardmillError
-from shared.reader import open_set
 from tests.compatibility import surface
 from tests.support import snapshot, texts
 
@@ -102,4 +101,4 @@ def test_every_recipe_key_and_dagster_name_is_still_there(frozen):
     assert (
         set(frozen.surface["recipe"]) - set(surface.recipe_keys(json.loads(SCHEMA_FILE.read_text()))) == set()
     )
-    assert set(frozen.surface["dagster"]) - set(surface.dagster_names(frozen.project.folder)) == set()
+    assert {re.sub("^shared ", "shardmill ", name) for name in frozen.surface["dagster"]} - set(surface.dagster_names(frozen.project.folder)) == set()

@@ -97,17 +97,16 @@ def test_validation_stays_the_same_through_refreshes(packing):
     assert packing.files("val") == before
 
 
-def test_a_validation_document_that_is_gone_is_replaced(packing):
+def test_a_validation_document_that_is_gone_is_not_replaced_by_a_trained_one(packing):
     packing.pack(val_documents=20, **KEYS)
     gone, *kept = packing.texts("b", "val")
     packing.jsonl("b0.jsonl", [text for text in texts(100, words=60) if text + "$" != gone])
     packing.pack(val_documents=20, **KEYS)
-    assert len(now := packing.texts("b", "val")) == 8
-    assert set(kept) < set(now)
+    assert sorted(packing.texts("b", "val")) == sorted(kept)
 
 
 def test_too_large_a_validation_split_is_refused(packing):
-    with pytest.raises(ShardmillError, match="`a` has 150 documents that fit a row, fewer than its 600"):
+    with pytest.raises(ShardmillError, match="asks for 600 documents of `a`, which has 150"):
         packing.pack(val_documents=1000, **KEYS)
 
 
@@ -164,7 +163,7 @@ def openings(packing, prefix):
 
 @pytest.mark.parametrize("dedup", ["set", "lane", None])
 def test_conversations_are_compared_as_they_are_written(packing, dedup):
-    sets = {"sft": {"layout": "packed", "seq_len": 128, "val_documents": 8, "mix": {"a": 1}}}
+    sets = {"sft": {"layout": "packed", "seq_len": 128, "long": "cut", "val_documents": 8, "mix": {"a": 1}}}
     sets["sft"]["dedup"], lanes = (
         "exact" if dedup == "set" else "none",
         {"a": {"dedup": "exact"} if dedup == "lane" else {}},
@@ -178,7 +177,7 @@ def test_conversations_are_compared_as_they_are_written(packing, dedup):
 
 
 def test_shards_of_a_format_1_lock_keep_such_copies_with_a_warning(packing):
-    sets = {"sft": {"layout": "packed", "seq_len": 128, "dedup": "exact", "mix": {"a": 1}}}
+    sets = {"sft": {"layout": "packed", "seq_len": 128, "long": "cut", "dedup": "exact", "mix": {"a": 1}}}
     packing.recipe({"a": packing.jsonl("long.jsonl", long_chats(packing, 5, 3))}, sets=sets)
     packing.build()
     lock = packing.json("shardmill.lock") | {"format": 1}
