@@ -157,7 +157,7 @@ class Duplicates:
             if (across or lane.dedup) and not lane.account.repeated
         }
         self._parts = {
-            name: SeenHashes() for name in self._seen if getattr(record.lanes[name].account, "extra_parts", 0)
+            name: SeenHashes() for name in self._seen if record.lanes[name].account.extra_parts
         }
 
     def check(self, shard: ShardRecord, hashed_documents: DocumentHashes) -> Iterator[Finding]:

@@ -233,7 +233,8 @@ class Lane:
 
     def _count(self, stored: TokenizedPiece) -> None:
         summary, source = stored.summary, stored.slot.extent.source
-        self.account.add(source, summary)
+        self.account.add(source, summary, stored.slot.extent.file.name)
+        self.account.stop_on_questions(self.name, self._inputs.recipe)
         self.account.documents += len(stored.table)
         self.account.tokens += int(stored.table["length"].sum())
         self._records[source] += summary.records
