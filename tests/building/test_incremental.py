@@ -86,8 +86,8 @@ def test_new_data_goes_after_the_finished_shards_and_before_the_tail(built, file
 
 def test_a_removed_file_leaves_the_release(built):
     (built.folder / "web/b.jsonl").unlink()
-    outcome = built.build()
-    assert (outcome.tokenized, outcome.changes) == (0, ["Source `web`, removed: b.jsonl."])
+    outcome = built.build(allow_shrink=True)
+    assert (outcome.tokenized, outcome.changes[0]) == (0, "Source `web`, removed: b.jsonl.")
     assert built.documents("web") == texts(150, "c")
 
 
@@ -188,7 +188,7 @@ def test_lines_appended_to_a_file_that_a_cap_has_not_reached_change_nothing(proj
 
 def test_locked_refuses_a_source_that_the_lock_lacks(built):
     built.recipe(built.sources | {"more": built.jsonl("more.jsonl", texts(9))})
-    with pytest.raises(ShardmillError, match="`more`: it was added since the lock"):
+    with pytest.raises(ShardmillError, match=r"sources\.more: none"):
         built.build(locked=True)
 
 

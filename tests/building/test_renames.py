@@ -133,5 +133,5 @@ def test_upstream_files_stay_pinned_through_renames_and_as_held_out_texts(projec
     project.build(locked=True)
     assert snapshot(project.out) == before
     assert len(project.documents("a")) == 9
-    project.build()
+    project.build(allow_shrink=True)
     assert len(project.documents("a")) == 10

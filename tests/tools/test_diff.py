@@ -2,7 +2,7 @@ import shutil
 
 from tests.support import texts
 
-FLAT = {"layout": "flat", "mix": {"web": 1}, "val_tokens": 100}
+FLAT = {"layout": "flat", "mix": {"web": 1}, "val_tokens": 100, "val_from": "tail"}
 
 
 def built(project, keep_as=None, **keys):

@@ -1,6 +1,8 @@
 import gzip
 import json
+import resource
 import shutil
+import subprocess
 import threading
 
 import pytest
@@ -10,7 +12,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.building.context import Workspace
 from shardmill.tools.gc import collect
 from tests.stand_in_hub.contents import jsonl, parquet
-from tests.support import snapshot, texts
+from tests.support import BIN, snapshot, texts
 
 LOADER = "def load(folder, cache):\n    (cache / 'page').write_text('x')\n    return [{'text': 'from a loader'}] * 3\n"
 
@@ -65,7 +67,8 @@ def test_a_release_that_is_gone_frees_only_its_own(project, shardmill):
     assert project.build(recheck=True).tokenized == 0
     shutil.rmtree(project.out)
     assert "No release needs the store" in shardmill("gc")
-    assert snapshot(project.folder / ".shardmill") == {}
+    assert snapshot(project.folder / ".shardmill") == {"in-use": b""}
+    assert not list(project.folder.glob("out/.*.history/*/"))
 
 
 def test_leftovers_go_and_nothing_outside_the_store_is_touched(project, shardmill):
@@ -146,3 +149,23 @@ def test_the_copies_of_a_table_in_use_are_kept(project, shardmill, name):
     project.recipe({"web": {"path": name, "piece_bytes": 300}})
     project.build()
     assert shardmill.json("gc")["bytes"] == 0
+
+
+def test_it_frees_room_on_a_disk_that_takes_no_more(project):
+    for number in range(40):  # many small files, which the store packs
+        project.jsonl(f"web/{number}.jsonl", texts(3, f"file{number}"))
+    project.recipe({"web": "web", "large": project.jsonl("large.jsonl", texts(2000))})
+    project.build()
+    project.jsonl("web/0.jsonl", texts(3, "edited"))
+    project.jsonl("large.jsonl", texts(2000, "new"))
+    project.build()
+    before = sum(map(len, snapshot(project.folder).values()))
+    done = subprocess.run(
+        [BIN / "shardmill", "gc", "--keep", "1"],
+        cwd=project.folder,
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)),
+    )
+    assert done.returncode == 0, done.stderr
+    assert before - sum(map(len, snapshot(project.folder).values())) > 500_000
+    assert project.build(recheck=True).tokenized == 0

@@ -1,4 +1,4 @@
-"""The Python API: `build`, `verify` and `publish`. The command line and the Dagster assets are fronts over it."""
+"""The Python API. The command line and the Dagster assets are fronts over it."""
 
 import contextlib
 import os
@@ -13,13 +13,16 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.base.terminal import TerminalProgress
 from shardmill.base.workers import open_workers
+from shardmill.building import history as build_history
+from shardmill.building import rollback as rolling_back
 from shardmill.building.context import Settings, Workspace
 from shardmill.recipe.publish import is_url
+from shardmill.release.history import Entry
 
 if TYPE_CHECKING:
     from shardmill.tools.publish import Published
 
-__all__ = ["ChecksFailed", "Release", "Verification", "build", "publish", "verify"]
+__all__ = ["ChecksFailed", "Release", "Verification", "build", "log", "publish", "rollback", "verify"]
 
 Folder = str | os.PathLike[str]
 
@@ -32,6 +35,7 @@ def build(
     scheduler: str | None = None,
     locked: bool = False,
     recheck: bool = False,
+    allow_shrink: bool = False,
     quiet: bool = False,
 ) -> Release:
     """Brings a recipe's release up to date in `out/`, and checks it. Only what changed is tokenized.
@@ -44,13 +48,14 @@ def build(
         scheduler: The address of a Dask scheduler to run on.
         locked: Use exactly the inputs in the release's lock.
         recheck: Read the release again even if it is untouched.
+        allow_shrink: Go on though a lane or a held-out text has lost over a tenth.
         quiet: Print no progress and no warnings on standard error.
 
     Raises:
         ShardmillError: With the cause and the fix. The previous release is kept. If a check failed, it is a
             `ChecksFailed`, whose `release` has the findings.
     """
-    settings = Settings(Workspace.at(workspace), _count(workers), scheduler, locked, recheck)
+    settings = Settings(Workspace.at(workspace), _count(workers), scheduler, locked, recheck, allow_shrink)
     with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
         release = Release(build_recorded(opened, settings, progress))
         if not release.passed:
@@ -100,6 +105,32 @@ def publish(
     settings = Settings(Workspace.at(workspace))
     with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
         return publishing.publish(opened.recipe, settings, dry_run, progress, replace=replace)
+
+
+def log(recipe: RecipeLike, *, workspace: Folder = ".") -> list[Entry]:
+    """A recipe's releases, newest first, with when and why each came and how much changed."""
+    place = Workspace.at(workspace)
+    with open_recipe(recipe, place.folder) as opened:
+        return build_history.log(opened.recipe, place)
+
+
+def rollback(
+    recipe: RecipeLike, digest: str | None = None, *, workspace: Folder = ".", quiet: bool = False
+) -> rolling_back.RolledBack:
+    """Brings back a kept release. It needs no source, store or network, and builds keep it until an input changes.
+
+    Args:
+        recipe: As for `build`.
+        digest: A release's digest from `log`, or its first digits. Default: the release before.
+        workspace: The folder that holds `out/`.
+        quiet: Print no progress on standard error.
+
+    Raises:
+        ShardmillError: If the release is not kept, is damaged, or may hold removed or withheld data.
+    """
+    settings = Settings(Workspace.at(workspace))
+    with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
+        return rolling_back.rollback(opened.recipe, settings, progress, digest)
 
 
 def _count(workers: int | None) -> int | None:

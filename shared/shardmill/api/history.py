@@ -166,6 +166,8 @@ def build_recorded(opened: OpenRecipe, settings: Settings, progress: Progress) -
         _mind_namesake(recipe, workspace, file, str(before.recipe_file), progress)
     versions = RecipeVersions.of(recipe)
     outcome = build(recipe, settings, progress)
+    if outcome.held:  # the release is not of these inputs
+        return Build(outcome, BuildRecord.bare(outcome.verdict.digest, started))
     same = before and before.digest == outcome.verdict.digest
     record = BuildRecord.of(outcome.inputs, versions, started).but(
         digest=outcome.verdict.digest,
@@ -189,7 +191,7 @@ def _mind_namesake(recipe: Recipe, workspace: Workspace, file: str, earlier: str
         return
     if set(paths) <= set(own_files(workspace.folder)):
         raise namesakes(recipe.name, earlier, file)
-    progress.say(f"Warning: this replaces the release of {earlier}, which is also named `{recipe.name}`.")
+    progress.say(f"This replaces the release of {earlier}, which is also named `{recipe.name}`.")
 
 
 def namesakes(name: str, *files: str) -> ShardmillError:

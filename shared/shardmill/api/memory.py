@@ -67,8 +67,10 @@ def _plain(value: Any) -> Any:
             return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, decimal.Decimal):
-        return float(value)
-    if isinstance(value, datetime.timedelta | uuid.UUID | os.PathLike | np.datetime64):
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, np.timedelta64):
+        return None if np.isnat(value) else float(value / np.timedelta64(1, "s"))
+    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike | np.datetime64):
         return str(value)
     return _plain(value.tolist()) if isinstance(value, np.ndarray | np.generic) else value

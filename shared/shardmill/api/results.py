@@ -60,6 +60,10 @@ class Release(_Checked):
         self.name: str = outcome.index.name
         self.changed: bool = outcome.changed  # whether the folder holds another release than before
         self.changes: list[str] = outcome.changes  # what was different about the inputs
+        self.edits: list[str] = list(
+            map(str, outcome.edits)
+        )  # the recipe's keys that changed, with both values
+        self.held: bool = outcome.held  # whether a rollback kept the build from running
         self.tokenized: int = outcome.tokenized  # pieces; 0 if the store had them all
 
     @property
@@ -94,6 +98,8 @@ class Release(_Checked):
             "folder": os.path.relpath(self.folder),
             "changed": self.changed,
             "changes": self.changes,
+            "edits": self.edits,
+            "held": self.held,
             "pieces": {lane: {"tokenized": w.tokenized, "reused": w.reused} for lane, w in work.items()},
             "sets": {
                 name: {lane: entry.account.model_dump(mode="json") for lane, entry in record.lanes.items()}

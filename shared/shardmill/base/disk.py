@@ -97,8 +97,12 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, shared: bool = False, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+def locked(
+    path: Path, *, shared: bool = False, keep_file: bool = False, waiting: Callable[[], None] = lambda: None
+) -> Iterator[None]:
     """Holds a kernel lock, which ends with the process. An exclusive holder removes the file after it.
+
+    With `keep_file` it does not, so the next holder needs no room on the disk.
 
     filelock has no shared `flock`, and importing it would add a tenth of a second to every command.
     """
@@ -118,7 +122,7 @@ def locked(path: Path, *, shared: bool = False, waiting: Callable[[], None] = la
             try:
                 yield
             finally:
-                if not shared:
+                if not (shared or keep_file):
                     path.unlink(missing_ok=True)
             return
         finally:

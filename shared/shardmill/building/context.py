@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -16,6 +17,10 @@ from shardmill.base.models import NewerFormat
 from shardmill.base.progress import Progress
 from shardmill.base.store import Store
 from shardmill.base.workers import Workers, open_workers
+from shardmill.building.earlier_recipes import lock_before_edit, refuse_edits
+from shardmill.building.kept import History, recover_history
+from shardmill.building.removal_list import copy_list, restore_list
+from shardmill.filters.removals import REMOVED_FILE
 from shardmill.lanes.inputs import Inputs
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import is_url
@@ -49,7 +54,9 @@ class Workspace:
         return self.home / "in-use"
 
     def release(self, recipe: Recipe) -> Path:
-        return self.folder / ("out/sample" if recipe.sample else "out") / recipe.name
+        """A sample or a rehearsal lands beside the full release, and never replaces it."""
+        rehearsal = f"scale-{recipe.scale:g}" if recipe.scale != 1 else ""
+        return self.folder / "out" / ("sample" if recipe.sample else rehearsal) / recipe.name
 
     def release_lock(self, recipe: Recipe) -> Path:
         return self.release(recipe).with_name(f".{recipe.name}.busy")
@@ -70,6 +77,7 @@ class Settings:
     scheduler: str | None = None
     locked: bool = False
     recheck: bool = False  # read the release again even if no file's stamp changed
+    allow_shrink: bool = False  # go on though a lane or a held-out text has lost over a tenth
 
     def open_workers(self) -> Workers:
         return open_workers(self.workers, self.scheduler, str(self.workspace.home))
@@ -84,10 +92,13 @@ class BuildContext:
     work: Path
 
     def inputs(self, lanes: list[str] | None = None) -> Inputs:
-        store = self.settings.workspace.store
-        return Inputs.find(
-            self.recipe, store, self._lock(), self.settings.locked, lanes or self.recipe.used_lanes
-        )
+        recipe, workspace, locked = self.recipe, self.settings.workspace, self.settings.locked
+        lock, history = self.lock, History.of(self.release)
+        if locked:
+            refuse_edits(self.release, history, recipe, workspace.folder)
+        else:
+            lock = lock_before_edit(self.release, history, recipe, workspace.folder, lock)
+        return Inputs.find(recipe, workspace.store, lock, locked, lanes or recipe.used_lanes)
 
     def with_workers(self, attempt: Callable[[Workers], T]) -> T:
         """Runs `attempt` again if it met damage in the store, which is swept in between."""
@@ -105,7 +116,8 @@ class BuildContext:
     def keep_lock(self, lock: Lock) -> None:
         write_whole(self.work / LOCK_FILE, [lock.to_json()])
 
-    def _lock(self) -> Lock:
+    @cached_property
+    def lock(self) -> Lock:
         """The release's lock. Where that is lost or damaged, the store's copy keeps order and validation."""
         if not self.release.exists() and not self.settings.locked:
             return Lock()
@@ -144,8 +156,15 @@ def open_context(recipe: Recipe, settings: Settings, progress: Progress) -> Iter
             locked(workspace.store_lock, shared=True, waiting=waiting),
             locked(workspace.release_lock(recipe), waiting=waiting),
         ):
-            recover_folder(workspace.release(recipe))
-            yield BuildContext(recipe, settings, progress, workspace.release(recipe), workspace.work(recipe))
+            recover_folder(release := workspace.release(recipe))
+            recover_history(release)
+            if count := restore_list(recipe.folders, release):
+                progress.say(
+                    f"{REMOVED_FILE} was lost. Wrote it again, with {count:,} removed record{'s' * (count > 1)}."
+                )
+            copy_list(recipe.folders, release)
+            yield BuildContext(recipe, settings, progress, release, workspace.work(recipe))
+            copy_list(recipe.folders, release)  # `remove` may have added to it
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             cause = "The disk is full. Free some space and build again"

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardmill.base.digests import bytes_digest, digest, engine_sha256
-from shardmill.base.disk import flush, replace_folder, scratch_name, write_whole
+from shardmill.base.disk import flush, scratch_name, write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.history import describe_changes
 from shardmill.base.lock import LOCK_FILE, Lock
@@ -17,8 +17,11 @@ from shardmill.base.models import Model, Stored
 from shardmill.base.progress import LaneWork, Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
+from shardmill.building.earlier_recipes import refuse_other_shards
+from shardmill.building.history import Refresh, refuse_edited_card
 from shardmill.building.hub_limits import hub_warnings
 from shardmill.building.planner import ReleasePlanner, index_of, other_files
+from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
 from shardmill.building.state import (
     GC_ROOTS_FILE,
     CheckRecord,
@@ -36,7 +39,9 @@ from shardmill.layouts.assembly import DataFile, assemble
 from shardmill.recipe.model import Recipe
 from shardmill.release.findings import Verdict
 from shardmill.release.index import INDEX_FILE, Comparison, Index, SetRecord, ShardContents, ShardRecord
-from shardmill.release.manifest import files_in, release_digest, rescue_strays
+from shardmill.release.manifest import files_in, release_digest
+from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting
+from shardmill.sources.pinning import report_separators
 from shardmill.tokenizing import loading_ahead
 
 
@@ -49,6 +54,8 @@ class Outcome:
     changes: list[str]  # what was different about the inputs
     work: dict[str, LaneWork]
     inputs: Inputs
+    edits: Sequence[Setting] = ()  # the recipe's keys that changed
+    held: bool = False  # whether a rollback kept the build from running
 
     @property
     def tokenized(self) -> int:
@@ -62,6 +69,11 @@ def build(recipe: Recipe, settings: Settings | None = None, progress: Progress |
         if checked and checked.inputs == inputs.digest:
             index = Index.read(context.release / INDEX_FILE)
             return Outcome(context.release, index, checked.verdict, False, [], {}, inputs)
+        refuse_edited_card(context.release)
+        if rollback_stands(context, inputs):
+            verdict = checked.verdict if checked else _check_again(context)
+            index = Index.read(context.release / INDEX_FILE)
+            return Outcome(context.release, index, verdict, False, [ROLLBACK_STANDS], {}, inputs, held=True)
         with loading_ahead(inputs.tokenizer):
             _warm_up()
             for warning in hub_warnings(inputs):
@@ -102,22 +114,26 @@ def _build(context: BuildContext, inputs: Inputs, workers: Workers, retries: int
 
 
 def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: ShardCache) -> Outcome:
-    planner = ReleasePlanner(inputs, workers, context.progress)
+    refresh = Refresh(context, inputs)
+    gate, planner = refresh.gate(), ReleasePlanner(inputs, workers, context.progress)
+    gate.judge_held_out(planner)
+    gate.before_work(workers, context.progress)
     others = other_files(planner)
     planned = planner.plan(units.add)
+    gate.judge_lanes(planner)
+    report_separators(inputs.extents, inputs.notices)
     context.progress.stage("Writing shards")
     sets = {name: record.but(shards=units.shards(name)) for name, record in planned.items()}
     index, lock = index_of(planner, sets), planner.lock()
+    if context.settings.locked:
+        refuse_other_shards(context.release, index)
+    changes = describe_changes(context.lock, lock) if context.lock.sources else []
     staged, before = scratch_name(context.release), release_digest(context.release)
     try:
         context.progress.stage("Checking")
         index, verdict = _stage(staged, context, inputs, workers, index, lock, units, others)
         if verdict.passed:
-            if kept := rescue_strays(context.release, staged):
-                context.progress.say(
-                    f"Moved files that are not part of the release to {kept.name}, beside it."
-                )
-            replace_folder(staged, context.release)
+            refresh.install(staged, gate, changes)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     if verdict.passed:
@@ -129,8 +145,10 @@ def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: Sha
         )
         record_check(context.work, context.release, inputs.digest, verdict)
     changed = verdict.passed and verdict.digest != before
-    changes = describe_changes(inputs.lock, lock) if inputs.lock.sources else []
-    return Outcome(context.release, index, verdict, changed, changes, dict(context.progress.lanes), inputs)
+    work = dict(context.progress.lanes)
+    return Outcome(
+        context.release, index, verdict, changed, changes + gate.accepted, work, inputs, refresh.edits
+    )
 
 
 def _stage(
@@ -144,11 +162,14 @@ def _stage(
     others: dict[str, bytes],
 ) -> tuple[Index, Verdict]:
     """Lays out the release and checks it. It is assembled twice: hashes and comparisons come with the checks."""
-    data = units.files()
+    data, recipe = units.files(), (RECIPE_FILE, ResolvedRecipe.of(context.recipe).to_json())
     # Asked before any new link is made, since a link changes a file's ctime.
     untouched = _same_files(data, context.release) if _passed_check(context) else set()
     assemble(
-        staged, index, lock, [*others.items(), *((name, DataFile(path, "")) for name, path in data.items())]
+        staged,
+        index,
+        lock,
+        [*others.items(), recipe, *((name, DataFile(path, "")) for name, path in data.items())],
     )
     linked = _same_files(data, staged)  # all, unless the store is on another disk
     sources = Sources.of(inputs, staged / LOCK_FILE)
@@ -160,7 +181,7 @@ def _stage(
             sets={name: _compared(record, reports[name]) for name, record in index.sets.items()}
         )
         files = {name: DataFile(staged / name, sha256) for name, sha256 in units.hashes().items()}
-        assemble(staged, index, lock, [*others.items(), *files.items()])
+        assemble(staged, index, lock, [*others.items(), recipe, *files.items()])
         verdict = check_release(staged, workers, reports, linked & (untouched | units.fresh_files()))
     if verdict.passed:
         cache.discard_others()
@@ -196,12 +217,12 @@ def recheck(recipe: Recipe, settings: Settings, progress: Progress) -> Verdict:
     with open_context(recipe, settings, progress) as context:
         if not context.release.exists():
             raise ShardmillError(f"`{recipe.name}` has no release to check yet. Build it first.")
-        verdict = context.with_workers(lambda workers: check_release(context.release, workers))
-        checked = last_check(context.work)
-        record_check(
-            context.work,
-            context.release,
-            checked.inputs if checked and checked.digest == verdict.digest else "",
-            verdict,
-        )
-        return verdict
+        return _check_again(context)
+
+
+def _check_again(context: BuildContext) -> Verdict:
+    verdict = context.with_workers(lambda workers: check_release(context.release, workers))
+    checked = last_check(context.work)
+    inputs = checked.inputs if checked and checked.digest == verdict.digest else ""
+    record_check(context.work, context.release, inputs, verdict)
+    return verdict

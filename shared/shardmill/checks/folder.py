@@ -53,6 +53,7 @@ def check_original(root: Path, workers: Workers) -> Verified:
         folders.setdefault(parent, []).append(name)
     # Checked as an original, a release below this folder would pass on a fraction of its checks.
     if inner := [parent for parent, names in folders.items() if parent and INDEX_FILE in names]:
+        inner.sort(key=lambda parent: "/." in f"/{parent}")  # kept releases are in hidden folders
         raise ShardmillError(f"{root} is not a release, but holds one. Verify {root / inner[0]}.")
     sets = [(parent, layout) for parent, names in folders.items() for layout in _layouts(parent, names)]
     if not sets:

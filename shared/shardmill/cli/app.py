@@ -16,7 +16,10 @@ from shardmill.base.errors import ShardmillError
 from shardmill.cli import was_url
 
 # In the order of the help. Each is a module beside this one.
-COMMANDS = tuple("init plan build verify inspect why remove diff trace export publish fetch gc".split())  # noqa: SIM905
+COMMANDS = (
+    *("init", "plan", "build", "verify", "inspect", "why", "remove", "diff", "log", "rollback"),
+    *("trace", "export", "publish", "fetch", "gc"),
+)
 
 
 def _version(asked: bool) -> None:
@@ -46,10 +49,14 @@ def _refusing_urls(command: Callable[..., None]) -> Callable[..., None]:
 
 def make_app(first_argument: str | None = None) -> typer.Typer:
     """Imports only the command that is asked for, since start-up is much of a small build."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    # The help is plain, since typer's boxes show every flag as taking a `<bool>`.
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
     app.callback()(_root)
     for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
-        app.command(name)(_refusing_urls(getattr(importlib.import_module(f"shardmill.cli.{name}"), name)))
+        command = getattr(importlib.import_module(f"shardmill.cli.{name}"), name)
+        app.command(name, short_help=command.__doc__)(_refusing_urls(command))
     return app
 
 

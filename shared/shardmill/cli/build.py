@@ -18,10 +18,13 @@ def build(
     recipe: RecipeArgument,
     workers: WorkersOption = None,
     locked: Annotated[
-        bool, typer.Option("--locked", help="Use exactly the inputs in the release's lock.")
+        bool, typer.Option("--locked", help="Use exactly the release's recipe and the inputs in its lock.")
     ] = False,
     recheck: Annotated[
         bool, typer.Option("--recheck", help="Read the release again even if untouched.")
+    ] = False,
+    allow_shrink: Annotated[
+        bool, typer.Option("--allow-shrink", help="Go on though a lane or held-out text lost over a tenth.")
     ] = False,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")
@@ -30,7 +33,9 @@ def build(
 ) -> None:
     """Build a recipe's release into out/, and check it."""
     progress = TerminalProgress()
-    settings = Settings(workers=workers, scheduler=scheduler, locked=locked, recheck=recheck)
+    settings = Settings(
+        workers=workers, scheduler=scheduler, locked=locked, recheck=recheck, allow_shrink=allow_shrink
+    )
     try:
         with open_recipe(recipe, settings.workspace.folder) as opened:
             built = build_recorded(opened, settings, progress)

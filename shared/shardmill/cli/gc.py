@@ -16,10 +16,21 @@ def gc(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")
     ] = False,
+    keep: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Keep only each recipe's last N releases whole.",
+            show_default="its `keep_releases`",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Free what no existing release needs from the store, the work of unfinished builds included."""
-    found = collect(Workspace.at(), dry_run, lambda: print("Waiting for builds to end.", file=sys.stderr))
+    """Free what no existing release needs, the work of unfinished builds included."""
+    found = collect(
+        Workspace.at(), dry_run, lambda: print("Waiting for builds to end.", file=sys.stderr), keep
+    )
     total = sum(amount.bytes for amount in found.freed.values())
     if as_json:
         show_json({"dry_run": dry_run, "bytes": total, **asdict(found)})

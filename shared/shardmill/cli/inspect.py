@@ -17,7 +17,7 @@ from shardmill.release.index import Index
 from shardmill.tools.inspect import OpenRelease
 from shardmill.tools.inspect.figures import SetFigures, figures_of
 from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Funnels, Step, funnel_rows
-from shardmill.tools.inspect.page import SOURCE_HEADER, headline, page, source_rows
+from shardmill.tools.inspect.page import HEAD, SOURCE_HEADER, headline, page, source_rows
 from shardmill.tools.inspect.samples import LEGEND, Passage, Sample, marked_lines, samples_of
 from shardmill.tools.report import show_sets
 
@@ -47,6 +47,10 @@ def inspect(
     if html and html.resolve().is_relative_to(release.folder):
         raise ShardmillError(
             "A page inside the release would fail its checks. Give --html a path outside it."
+        )
+    if html and not _may_overwrite(html):
+        raise ShardmillError(
+            f"{html} is there already, and is not a page that `inspect` wrote. Give --html another name."
         )
     records = {record.name: record for record in release.sets(set_name, lane, shard)}
     count = samples if samples is not None else 1 if lane is None and shard is None else 3
@@ -78,6 +82,14 @@ def inspect(
         _show_figures(release.index.but(sets=records), figures)
         _show_funnels(funnels)
         _show_samples(release.index, found, lane)
+
+
+def _may_overwrite(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(HEAD)) in (b"", HEAD.encode())
+    except OSError:  # writing says what is wrong
+        return not path.exists()
 
 
 def _show_figures(index: Index, figures: dict[str, SetFigures]) -> None:

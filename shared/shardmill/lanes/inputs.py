@@ -12,6 +12,7 @@ from shardmill.base.models import Model
 from shardmill.base.notices import Notices
 from shardmill.base.store import Store
 from shardmill.filters.removals import Removals
+from shardmill.lanes.withholding import without_withheld
 from shardmill.recipe.functions import Function, find_function
 from shardmill.recipe.model import Recipe
 from shardmill.sources.files import InputFile
@@ -60,6 +61,7 @@ class Inputs:
             for name, source in recipe.sources.items()
             if name in needed
         }
+        files = without_withheld(files, recipe, store, notices)
         held_out = {
             name: list_source(name, held, recipe, store, lock.held_out_files.get(name) if locked else None)
             for name, held in recipe.held_out.items()
@@ -103,15 +105,21 @@ class Inputs:
     def digest(self) -> str:
         """Equal only if a build from the same lock would give the same release."""
         recipe = self.recipe.model_dump(mode="json")
-        files = [files_digest(group) for group in [*self.files.values(), *self.held_out.values()]]
-        functions = [function.key for function in self.functions.values()]
         order = [
             list(self.recipe.sources),
             [[name, *spec.weights] for name, spec in self.recipe.sets.items()],
         ]
-        tokenizer = [self.tokenizer.digest, self.tokenizer.revision]
-        rest = [self.removals.digest, self._listed, self.locked]
-        return digest(engine_sha256(), recipe, order, tokenizer, files, functions, rest)
+        rest = [self.tokenizer.revision, self._listed, self.locked]
+        return digest(engine_sha256(), recipe, order, self.files_digest, self.rules_digest(), rest)
+
+    @cached_property
+    def files_digest(self) -> str:
+        return digest([files_digest(group) for group in [*self.files.values(), *self.held_out.values()]])
+
+    def rules_digest(self, lane: str | None = None) -> str:
+        """What the recipe's keys stand for, in one lane or all: the tokenizer, functions and removed records."""
+        functions = [function.key for (owner, _), function in self.functions.items() if lane in (None, owner)]
+        return digest(self.tokenizer.digest, functions, self.removals.digest)
 
     def lane_digest(self, lane: str) -> str:
         """Changes when the lane's documents may."""
@@ -120,10 +128,8 @@ class Inputs:
         specs += [recipe.held_out[name] for name in recipe.held_out_of(lane)]
         files = [self.files[name] for name in recipe.sources_of(lane)]
         files += [self.held_out[name] for name in recipe.held_out_of(lane)]
-        functions = [function.key for (owner, _), function in self.functions.items() if owner == lane]
         settings = [spec.model_dump(mode="json") for spec in specs]
-        versions = [self.tokenizer.digest, self.removals.digest, *map(files_digest, files)]
-        return digest(recipe.seed, settings, versions, functions)
+        return digest(recipe.seed, settings, list(map(files_digest, files)), self.rules_digest(lane))
 
     def present(self, lane: str) -> bool:
         """False for a lane whose optional sources have nothing."""

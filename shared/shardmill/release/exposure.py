@@ -43,7 +43,9 @@ def exposes_withheld(old: Path, new: Path) -> bool:
         return True
     # Where one source feeds lanes of both kinds, a withheld lane under a new name may have been a public one.
     renamed = [after.lanes[name].sources for name in withheld - before.lanes.keys()]
-    gone = [lane.sources for name, lane in before.lanes.items() if not lane.withheld and name not in after.lanes]
+    gone = [
+        lane.sources for name, lane in before.lanes.items() if not lane.withheld and name not in after.lanes
+    ]
     if before.files(*gone) & after.files(*renamed):
         return True
     secret = after.files(after.sources(withheld=True)) - after.files(after.sources(withheld=False))
@@ -74,6 +76,10 @@ class _Release:
 
     def removed(self, name: str) -> set[tuple[str, int]]:
         """The piece and row of each record that the lane found on the list."""
-        digests = {(f.id, piece.number): piece.digest for _, f in self._lock.files.values() for piece in f.pieces}
-        places = (place for each, lane in self._records if each == name for place in lane.funnel.removed_places)
+        digests = {
+            (f.id, piece.number): piece.digest for _, f in self._lock.files.values() for piece in f.pieces
+        }
+        places = (
+            place for each, lane in self._records if each == name for place in lane.funnel.removed_places
+        )
         return {(digests.get((file, piece), ""), row) for file, piece, row in places}

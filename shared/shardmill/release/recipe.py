@@ -29,6 +29,7 @@ LONGEST_SHOWN = 120
 _OPERATIONAL = {"refresh", "keep_releases", "may_shrink"}
 _CARD_KEYS = {"license", "language", "tags"}
 _PATH_KEYS = {"path", "chat_template", "fallback_template"}
+_SECTIONS = {"sources", "lanes", "sets", "held_out"}
 _ORDERED = {"sources", "sets", "held_out", "mix"}
 
 
@@ -79,6 +80,8 @@ class ResolvedRecipe(Stored):
 
 
 def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str] = ()) -> Iterator[Setting]:
+    if key in _SECTIONS:
+        old, new = old or {}, new or {}
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
             if name in old or _joined(key, name) not in defaults:
@@ -88,6 +91,8 @@ def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str
     elif _are_lists_of_models(old, new):
         for at, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from changed_settings(before, after, _joined(key, at), defaults)
+    elif old != new and key.rpartition(".")[0] in _SECTIONS:
+        yield Setting(key, *(None if value is None else "present" for value in (old, new)))
     elif old != new:
         yield Setting(key, old, new)
 
@@ -159,6 +164,8 @@ class _Resolver:
             return [self._value(each, _joined(key, at)) for at, each in enumerate(value)]
         if isinstance(value, PurePath) or (isinstance(value, str) and _is_place(value)):
             return self._path(str(value), None)
+        if isinstance(value, float) and value.is_integer():  # 50 and 50.0 are one value
+            value = int(value)
         # JSON readers agree only on 64-bit numbers.
         return str(value) if isinstance(value, int) and abs(value) >= 1 << 63 else to_jsonable_python(value)
 

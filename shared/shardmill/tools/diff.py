@@ -1,32 +1,20 @@
 """What differs between two releases, by their indexes, locks and manifests. No shard is read."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-
-import orjson
 
 from shardmill.base.digests import file_sha256
 from shardmill.base.history import describe_changes
 from shardmill.base.lock import Lock
 from shardmill.release.index import SetRecord
 from shardmill.release.manifest import CARD_FILE, read_manifest
+from shardmill.release.recipe import ResolvedRecipe, Setting, changed_settings
 from shardmill.tools.inspect import OpenRelease
 
 K = TypeVar("K")
 _LANE_SETTINGS = {"kind", "sources", "link", "withheld", "absent", "dedup"}
-
-
-@dataclass(frozen=True)
-class Setting:
-    key: str
-    old: Any  # None where there was none
-    new: Any
-
-    def __str__(self) -> str:
-        old, new = ("none" if v is None else orjson.dumps(v).decode()[:80] for v in (self.old, self.new))
-        return f"{self.key}: {old} -> {new}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +51,7 @@ def compare(old: OpenRelease, new: OpenRelease) -> ReleaseDiff:
     written = [new.folder / name for name in files.added + files.changed]
     return ReleaseDiff(
         same=not files.differ,
-        settings=list(changed_settings(_settings(old), _settings(new))),
+        settings=_changed_settings(old, new),
         inputs=_input_changes(old.lock, new.lock),
         sets={
             name: _set(old.index.sets.get(name), new.index.sets.get(name))
@@ -74,12 +62,13 @@ def compare(old: OpenRelease, new: OpenRelease) -> ReleaseDiff:
     )
 
 
-def changed_settings(old: Any, new: Any, key: str = "") -> Iterator[Setting]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in {**old, **new}:
-            yield from changed_settings(old.get(name), new.get(name), f"{key}.{name}" if key else name)
-    elif old != new:
-        yield Setting(key, *("present" if isinstance(value, dict) else value for value in (old, new)))
+def _changed_settings(old: OpenRelease, new: OpenRelease) -> list[Setting]:
+    """The recipes' keys. Where a release holds none, what the indexes show."""
+    before, after = ResolvedRecipe.in_release(old.folder), ResolvedRecipe.in_release(new.folder)
+    if not (before and after):
+        return list(changed_settings(_settings(old), _settings(new)))
+    tokenizers = (release.index.tokenizer.model_dump(include={"name", "sha256"}) for release in (old, new))
+    return [*before.changes_to(after), *changed_settings(next(tokenizers), next(tokenizers), "tokenizer")]
 
 
 def _settings(release: OpenRelease) -> dict[str, Any]:

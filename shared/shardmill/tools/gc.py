@@ -1,8 +1,12 @@
-"""Frees the part of the store that no existing release needs. Links are never followed."""
+"""Frees what no existing release needs, in the store and among the kept releases. Links are never followed."""
 
+import contextlib
+import errno
+import itertools
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,13 +20,21 @@ from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile
 from shardmill.base.models import NewerFormat
 from shardmill.base.store import Store
 from shardmill.building.context import Workspace
-from shardmill.building.state import GC_ROOTS_FILE, GcRoots
+from shardmill.building.kept import (
+    History,
+    history_folder,
+    recover_history,
+    releases_with_history,
+    save,
+    unlisted,
+)
+from shardmill.building.state import GC_ROOTS_FILE, GcRoots, current_check, record_check
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import by_bytes, read_piece
 
-KINDS = ("pieces", "blobs", "notes", "downloads", "work folders", "leftovers")
+KINDS = ("pieces", "blobs", "notes", "downloads", "work folders", "kept releases", "leftovers")
 _KEY = re.compile(r'"([0-9a-f]{32,64})"')
 _HUB = "downloads/hub"  # copies of upstream files, by their hashes; the other downloads are loaders' caches
 
@@ -47,32 +59,83 @@ class Collection:
 
 
 def collect(
-    workspace: Workspace, dry_run: bool = False, waiting: Callable[[], None] = lambda: None
+    workspace: Workspace,
+    dry_run: bool = False,
+    waiting: Callable[[], None] = lambda: None,
+    keep: int | None = None,
 ) -> Collection:
+    """`keep` lowers the number of whole releases that each recipe has. It needs no free room on the disk."""
     collection, store = Collection(), workspace.store
-    if not store.root.is_dir():
+    if not store.root.is_dir() and not releases_with_history(workspace.folder):
         return collection
     try:
-        with locked(workspace.store_lock, waiting=waiting):
+        with locked(workspace.store_lock, waiting=waiting, keep_file=True):
             live = _Live(workspace)
             collection.releases = live.releases
+            histories = {
+                release: _trimmed(release, keep) for release in releases_with_history(workspace.folder)
+            }
             # Everything is checked before anything goes, so a refusal leaves the store whole.
             dead: list[Path | _Packed] = []
-            for kind, entry, needed in _checked(store, live):
+            sizes = {True: _Sizes(), False: _Sizes()}
+            for kind, entry, needed in itertools.chain(_checked(store, live), _beside_releases(histories)):
                 amount = (collection.kept if needed else collection.freed)[kind]
                 amount.count += 1
-                amount.bytes += entry.size if isinstance(entry, _Packed) else _size(entry)
-                dead += [] if needed or dry_run else [entry]
-            if not dry_run and _is_folder(store.root / "packs"):
-                store.packs.repack(
-                    {f"{entry.kind}/{entry.name}" for entry in dead if isinstance(entry, _Packed)}
-                )
-            for path in (entry for entry in dead if isinstance(entry, Path)):
-                shutil.rmtree(path) if _is_folder(path) else path.unlink(missing_ok=True)
+                amount.bytes += entry.size if isinstance(entry, _Packed) else sizes[needed].of(entry)
+                dead += [] if needed else [entry]
+            if not dry_run:
+                _delete(dead, store, live, histories)
     except OSError as error:
         name = Path(error.filename or "").name
         raise ShardmillError(f"The store's {name} cannot be read or removed: {error.strerror}.") from None
     return collection
+
+
+def _delete(dead: list[Path | _Packed], store: Store, live: "_Live", histories: dict[Path, History]) -> None:
+    """Files go first, which makes room for what must be written again."""
+    checks = {work: current_check(work, release) for work, release in live.work.items()}
+    for path in (entry for entry in dead if isinstance(entry, Path)):
+        shutil.rmtree(path) if _is_folder(path) else path.unlink(missing_ok=True)
+    with _unless_full():
+        for release, history in histories.items():
+            if history != History.of(release):
+                recover_history(release)
+                save(release, history)
+        # A file that loses a link looks touched.
+        for work, check in checks.items():
+            if check and not current_check(work, live.work[work]):
+                record_check(work, live.work[work], check.inputs, check.verdict)
+        if _is_folder(store.root / "packs"):
+            store.packs.repack({f"{entry.kind}/{entry.name}" for entry in dead if isinstance(entry, _Packed)})
+
+
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+
+
+def _trimmed(release: Path, keep: int | None) -> History:
+    history = History.of(release)
+    if _existing(release) is None:
+        return history.only([])
+    return history.trimmed(keep) if keep else history
+
+
+def _existing(release: Path) -> Path | None:
+    """A build that died in mid-swap left the release under another name, and the next one restores it."""
+    return next((f for f in (release, release.with_name(f".{release.name}.previous")) if f.is_dir()), None)
+
+
+def _beside_releases(histories: dict[Path, History]) -> Iterator[tuple[str, Path, bool]]:
+    for release, history in histories.items():
+        kept = (history_folder(release) / digest for digest in history.kept)
+        yield from (("kept releases", path, True) for path in kept if _is_folder(path))
+        yield from (("kept releases", path, False) for path in unlisted(release, history))
+        yield from (("leftovers", path, False) for path in release.parent.glob(f".{release.name}.*{PARTIAL}"))
 
 
 class _Live:
@@ -80,7 +143,7 @@ class _Live:
 
     def __init__(self, workspace: Workspace) -> None:
         self.releases: list[str] = []
-        self.work: set[Path] = set()
+        self.work: dict[Path, Path] = {}  # each one's release
         self.pieces: set[str] = set()
         self.keys: set[str] = set()  # of input pieces, upstream files and held-out texts
         self.origins: set[str] = set()
@@ -104,15 +167,11 @@ class _Live:
             return
         roots = GcRoots.read(work / GC_ROOTS_FILE)
         release = Path(os.path.normpath(workspace.home / roots.release))
-        # A build that died in mid-swap left the release under another name, and the next one restores it.
-        folder = next(
-            (f for f in (release, release.with_name(f".{release.name}.previous")) if f.is_dir()), None
-        )
-        if folder is None:
+        if (folder := _existing(release)) is None:
             return
         index, lock = Index.read(folder / INDEX_FILE), Lock.read(work / LOCK_FILE)
         self.releases.append(os.path.relpath(release, workspace.folder))
-        self.work.add(work)
+        self.work[work] = release
         self.pieces.update(roots.pieces)
         self.keys.update(lock.held_out.values())
         self.origins.update(entry.origin for entry in index.sources.values())
@@ -152,7 +211,7 @@ class _Live:
 def _checked(store: Store, live: _Live) -> Iterator[tuple[str, Path | _Packed, bool]]:
     """Each entry's kind, and whether it is needed.
 
-    Notes come before the blobs that they name, so an interrupted collection leaves none that leads nowhere.
+    Notes come first, since they name the blobs to keep.
     """
     blobs = set(live.keys)
     for path in _stored(store, "notes"):
@@ -208,9 +267,17 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _size(path: Path) -> int:
-    """Without files that are linked into a release, since removing those frees nothing."""
-    if _is_folder(path):
-        return sum(_size(child) for child in path.iterdir())
-    status = path.lstat()
-    return status.st_size if status.st_nlink == 1 else 0
+class _Sizes:
+    """Counts a file once all its links have been met, since removing only some of them frees nothing."""
+
+    def __init__(self) -> None:
+        self._links: Counter[tuple[int, int]] = Counter()
+
+    def of(self, path: Path) -> int:
+        if _is_folder(path):
+            return sum(map(self.of, path.iterdir()))
+        status = path.lstat()
+        if status.st_nlink == 1:
+            return status.st_size
+        self._links[inode := (status.st_dev, status.st_ino)] += 1
+        return status.st_size if self._links[inode] == status.st_nlink else 0

@@ -20,8 +20,11 @@ from shardmill.base.lock import PinnedPiece
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings
+from shardmill.building.earlier_recipes import edits_since
 from shardmill.building.hub_limits import BYTES_PER_TOKEN, EXPANSION, ID_BYTES, hub_warnings
+from shardmill.building.kept import History
 from shardmill.building.planner import ReleasePlanner
+from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
 from shardmill.building.state import current_check
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
@@ -38,7 +41,6 @@ from shardmill.sources.formats import is_cheap_to_cut
 from shardmill.sources.formats.detection import COMPRESSED, format_by_name
 from shardmill.sources.pieces import cut_file, known_digest, known_spans, read_piece
 from shardmill.sources.pinning import Extent
-from shardmill.tools.diff import changed_settings
 
 LOCAL_BYTES_READ = 256 << 20  # of one lane
 SMALL_FILE = 16 << 20
@@ -258,7 +260,8 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
         _index(context.release),
         current_check(context.work, context.release),
     )
-    up_to_date = bool(checked and checked.inputs == inputs.digest and checked.verdict.passed)
+    held = rollback_stands(context, inputs)
+    up_to_date = held or bool(checked and checked.inputs == inputs.digest and checked.verdict.passed)
     forecasters = {lane: Forecaster(lane, inputs) for lane in recipe.used_lanes if inputs.present(lane)}
     planner, lanes, shard_bytes = _IdlePlanner(inputs, workers, forecasters), dict[str, Forecast](), 0
     for name, spec in recipe.sets.items():
@@ -284,7 +287,7 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
         folder=os.path.relpath(context.release, context.settings.workspace.folder),
         exists=old is not None,
         up_to_date=up_to_date,
-        changes=[] if up_to_date or old is None else _changes(inputs, old),
+        changes=[ROLLBACK_STANDS] if held else [] if up_to_date or old is None else _changes(context, inputs),
         lanes=lanes,
         kinds=kinds,
         disks=_disks(context, store_bytes, 0 if up_to_date else shard_bytes),
@@ -312,18 +315,11 @@ def _forecasts(
         yield lane, found, expected.get(name, found.tokens)
 
 
-def _changes(inputs: Inputs, old: Index) -> list[str]:
-    recipe, lock = inputs.recipe, inputs.lock
-    before = {
-        "seed": old.seed,
-        "sets": {name: r.spec.model_dump(mode="json") for name, r in old.sets.items()},
-    }
-    after = {
-        "seed": recipe.seed,
-        "sets": {name: s.model_dump(mode="json") for name, s in recipe.sets.items()},
-    }
-    settings = [f"Recipe, {setting}." for setting in changed_settings(before, after)]
-    return describe_changes(lock, inputs.new_lock(lock.sets, lock.held_out)) + settings
+def _changes(context: BuildContext, inputs: Inputs) -> list[str]:
+    lock, workspace = inputs.lock, context.settings.workspace.folder
+    edits = edits_since(context.release, History.of(context.release), context.recipe, workspace)
+    changes = describe_changes(lock, inputs.new_lock(lock.sets, lock.held_out))
+    return changes + [f"Recipe, {edit}." for edit in edits]
 
 
 def _disks(context: BuildContext, store_bytes: int, shard_bytes: int) -> list[Disk]:

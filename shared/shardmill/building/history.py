@@ -1,0 +1,211 @@
+"""A release over time: what a build adds to its history, the log, and whether it is out of date."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from shardmill.base.digests import engine_sha256, file_sha256
+from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import LOCK_FILE
+from shardmill.base.models import NewerFormat
+from shardmill.building.context import BuildContext, Workspace
+from shardmill.building.earlier_recipes import edits_since, edits_text
+from shardmill.building.kept import History, Level, Origin, history_folder, keep, save, switch
+from shardmill.building.removal_list import removal_digests
+from shardmill.building.shrinking import ShrinkGate
+from shardmill.filters.removals import REMOVED_FILE, Removals
+from shardmill.lanes.inputs import Inputs
+from shardmill.layouts.card import is_unedited
+from shardmill.recipe.model import Recipe
+from shardmill.release.exposure import exposes_withheld, may_hold_removed
+from shardmill.release.history import Action, Entry, time_text
+from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest, rescue_strays
+from shardmill.release.recipe import ResolvedRecipe, Setting
+
+
+def log(recipe: Recipe, workspace: Workspace) -> list[Entry]:
+    """Newest first. It changes nothing and takes no lock."""
+    release = workspace.release(recipe)
+    history = History.of(release)
+    entries = [
+        entry.but(kept=history.is_kept(entry.digest) and (history_folder(release) / entry.digest).is_dir())
+        for entry in history.entries
+    ]
+    found = _found(release, history)
+    return [found, *entries] if found else entries
+
+
+def why_stale(recipe: Recipe, workspace: Workspace) -> str | None:
+    """None if the present recipe would build the release that is on disk, given the same files.
+
+    It reads no source and takes no lock.
+    """
+    release = workspace.release(recipe)
+    if not release.is_dir():
+        return f"There is no release in {os.path.relpath(release, workspace.folder)}. Build it first."
+    history = History.of(release)
+    if edits := edits_since(release, history, recipe, workspace.folder):
+        advice = "Undo those edits to keep the rollback, or build" if history.rejected else "Build"
+        return f"The recipe has changed since the release was built ({edits_text(edits)}). {advice} again."
+    if not lacks_removed(release, history, Removals.read(recipe.folders)):
+        return f"{REMOVED_FILE} has changed since the release was built, so it may hold removed records. Build again."
+    return None
+
+
+def lacks_removed(folder: Path, history: History, removals: Removals) -> bool:
+    if not removals:
+        return True
+    if history.is_kept(release_digest(folder)) and set(removal_digests(removals)) <= set(history.removed):
+        return True
+    sets = Index.read(folder / INDEX_FILE).sets.values()
+    return all(lane.funnel.removals == removals.digest for each in sets for lane in each.lanes.values())
+
+
+def refuse_edited_card(release: Path) -> None:
+    """Format 1 has no hash in its card."""
+    with contextlib.suppress(OSError):
+        text = (release / CARD_FILE).read_bytes()
+        if text.strip() and not is_unedited(text) and _format(release) > 1:
+            raise ShardmillError(
+                f"{release.name}/{CARD_FILE} was edited by hand, and would be overwritten. Put your text in the "
+                "recipe's `description`, then delete the file or move it out of the release."
+            )
+
+
+def _format(release: Path) -> int:
+    with contextlib.suppress(ShardmillError):
+        return Index.read(release / INDEX_FILE).format
+    return 0
+
+
+class Refresh:
+    """One build's part in the history: what it starts from, and what it leaves."""
+
+    def __init__(self, context: BuildContext, inputs: Inputs) -> None:
+        self._context, self._inputs, release = context, inputs, context.release
+        self._history = history = history_with_found(release)
+        self._removals = removal_digests(inputs.removals)
+        self._new_removals = len(set(self._removals) - set(history.removed))
+        self.edits: list[Setting] = []
+        self.last = Origin()
+        # Deleting the release starts afresh. One that is damaged goes by its kept copy.
+        if (release / LOCK_FILE).exists() or (release / INDEX_FILE).exists():
+            if history.digests:
+                self.last = history.kept[history.digests[0]]
+            with contextlib.suppress(ShardmillError):
+                folder = history_folder(release) / history.digests[0] if history.digests else release
+                self.edits = edits_since(folder, history, context.recipe, context.settings.workspace.folder)
+
+    def gate(self) -> ShrinkGate:
+        settings = self._context.settings
+        allowed = settings.allow_shrink or settings.locked
+        return ShrinkGate(self._inputs, self.last, self.edits, self._new_removals, allowed)
+
+    def install(self, staged: Path, gate: ShrinkGate, changes: list[str]) -> None:
+        """Makes `staged`, which has passed its checks, the release."""
+        context, inputs, history = self._context, self._inputs, self._history
+        origin = Origin(
+            recipe=ResolvedRecipe.of(context.recipe, context.settings.workspace.folder).keys,
+            engine=engine_sha256(),
+            files=inputs.files_digest,
+            rules=inputs.rules_digest(),
+            lanes=gate.lanes,
+            held_out=gate.held_out,
+        )
+        digest = release_digest(staged)
+        if history.entries and history.entries[0].digest == digest:
+            history = history.but(kept=history.kept | {digest: origin})
+        else:
+            why = self._why(changes, gate) or [self._other_cause(origin)]
+            history = history.with_entry(new_entry(staged, "build", why, context.release, history), origin)
+        history = history.but(rejected=None, removed=self._removals)
+        history = self._without_exposing(history, staged).trimmed(context.recipe.keep_releases)
+        keep(staged, context.release)
+        put_in_place(context, staged, history)
+
+    def _why(self, changes: list[str], gate: ShrinkGate) -> list[str]:
+        if not self.last.lanes:
+            return ["A first build."]
+        why = [*(f"Recipe, {edit}." for edit in self.edits), *changes]
+        why += [
+            f"Held-out `{name}` changed."
+            for name, level in gate.held_out.items()
+            if (last := self.last.held_out.get(name)) and last.files and last.files != level.files
+        ]
+        if self._new_removals:
+            why.append(f"{REMOVED_FILE} has {self._new_removals:,} more.")
+        return why + gate.accepted
+
+    def _other_cause(self, origin: Origin) -> str:
+        if origin.engine != self.last.engine:
+            return "Another version of Shardmill."
+        if origin.rules != self.last.rules:
+            return f"A function, a file that the recipe names, or {REMOVED_FILE} changed."
+        return "The inputs changed."
+
+    def _without_exposing(self, history: History, new: Path) -> History:
+        safe = history.digests[:1]
+        for digest in history.digests[1:]:
+            old = history_folder(self._context.release) / digest
+            if not ((self._new_removals and may_hold_removed(old, new)) or exposes_withheld(old, new)):
+                safe.append(digest)
+        if gone := len(history.digests) - len(safe):
+            self._context.progress.say(
+                f"Deleting {gone:,} earlier release{'s' * (gone > 1)} that may hold removed or withheld data."
+            )
+        return history.only(safe)
+
+
+def new_entry(folder: Path, action: Action, why: list[str], release: Path, history: History) -> Entry:
+    known: set[str] = set()
+    for digest in history.digests:
+        with contextlib.suppress(ShardmillError):
+            known.update(read_manifest(history_folder(release) / digest).values())
+    return Entry.of(folder, action, why, next(iter(history.entries), None), known)
+
+
+def put_in_place(context: BuildContext, staged: Path, history: History) -> None:
+    refuse_edited_card(context.release)
+    if kept := rescue_strays(context.release, staged):
+        context.progress.say(f"Moved files that are not part of the release to {kept.name}, beside it.")
+    switch(staged, context.release, history)
+
+
+def _found(release: Path, history: History) -> Entry | None:
+    """The entry for a release that an earlier version built, or that was fetched or copied into place."""
+    if history.entries and history.entries[0].digest == release_digest(release):
+        return None
+    try:
+        text = (release / CARD_FILE).read_bytes()
+        if not is_unedited(text) and _format(release) != 1:
+            return None
+        entry = new_entry(release, "found", ["Found in the release's folder."], release, history)
+        return entry.but(time=time_text((release / MANIFEST_FILE).stat().st_mtime))
+    except NewerFormat:
+        raise
+    except (ShardmillError, OSError):
+        return None
+
+
+def history_with_found(release: Path) -> History:
+    """The history, with the release that is on disk at its head, unless that is damaged."""
+    history = History.of(release)
+    entry = _found(release, history)
+    if entry is None or not _is_whole(release):
+        return history
+    index = Index.read(release / INDEX_FILE)
+    origin = history.kept.get(entry.digest) or Origin(
+        lanes={name: Level() for each in index.sets.values() for name in each.lanes},
+        held_out={name: Level(counts={name: {"texts": held.texts}}) for name, held in index.held_out.items()},
+    )
+    # Nothing is known of what this one holds, so the next build tests each kept release against the whole list.
+    history = history.with_entry(entry, origin).but(rejected=None, removed=())
+    keep(release, release)
+    save(release, history)
+    return history
+
+
+def _is_whole(folder: Path) -> bool:
+    hashes = read_manifest(folder).items()
+    return all((folder / name).is_file() and file_sha256(folder / name) == sha256 for name, sha256 in hashes)

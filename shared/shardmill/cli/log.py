@@ -1,0 +1,53 @@
+"""`shardmill log`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardmill.base.terminal import show, show_json, show_parts, size_text
+from shardmill.building import history
+from shardmill.building.context import Workspace
+from shardmill.cli import JsonOption
+from shardmill.recipe.load import load_recipe
+from shardmill.recipe.publish import is_repo_name, is_url
+from shardmill.release.history import Entry
+
+REASONS_SHOWN = 8
+
+
+def log(
+    recipe: Annotated[
+        str,
+        typer.Argument(metavar="RECIPE|URL", help="A recipe, or the URL or Hub repo that it publishes to."),
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """List a recipe's or a destination's releases, newest first: when, why and how much changed."""
+    entries: Sequence[Entry]
+    is_file = Path(recipe).exists() or recipe.lower().endswith((".yaml", ".yml"))
+    if is_url(recipe) or (is_repo_name(recipe) and not is_file):
+        from shardmill.tools.publish.log import destination_log
+
+        entries = destination_log(recipe)
+    else:
+        entries = history.log(load_recipe(recipe), Workspace.at())
+    if as_json:
+        show_json({"releases": [entry.model_dump(mode="json") for entry in entries]})
+        return
+    if not entries:
+        show("There is no release yet.")
+    for at, entry in enumerate(entries):
+        state = "no longer kept" if not entry.kept else "kept" if at else "latest"
+        when = entry.time.replace("T", " ").replace("Z", " UTC")
+        show_parts((entry.digest[:12], "bold"), (f"  {when}  {entry.action}", None), (f"  {state}", "dim"))
+        show(
+            f"  {entry.documents:,} documents ({entry.change.documents:+,}), {entry.tokens:,} tokens "
+            f"({entry.change.tokens:+,}), {size_text(entry.new_bytes)} in new files"
+        )
+        for reason in entry.why[:REASONS_SHOWN]:
+            show(f"  {reason}", "dim")
+        if entry.why[REASONS_SHOWN:]:
+            show(f"  and {len(entry.why) - REASONS_SHOWN:,} more", "dim")
+        show()
