@@ -19,6 +19,7 @@ import cloudpickle
 
 from shardmill.base.digests import bytes_digest, file_sha256
 from shardmill.base.errors import ShardmillError
+from shardmill.recipe.modules import code_digest, module_file
 from shardmill.recipe.functions import Given
 
 LARGEST = 64 << 20  # bytes of a copy, which goes with every task
@@ -121,4 +122,8 @@ def _module(module: ModuleType) -> list[Any]:
         return [module.__name__]
     functions = [value for value in vars(module).values() if isinstance(value, FunctionType)]
     own = [function.__code__ for function in functions if function.__module__ == module.__name__]
+    root = file.parents[min(module.__name__.count(".") + (file.name == "__init__.py"), len(file.parents) - 1)]
+    is_own = not root.is_relative_to(sys.prefix) and not root.is_relative_to(sys.base_prefix)
+    if is_own and module_file(root, module.__name__) == file:  # then the helpers that it imports count too
+        return [module.__name__, code_digest(root, module.__name__, installed=True), own]
     return [module.__name__, file_sha256(file), own]

@@ -231,7 +231,7 @@ class ShrinkGate:
 
     def _counts(self, lane: str, last: Level, level: Level) -> list[Amounts]:
         def amounts(measure: str, sources: list[str], explained: int = 0) -> Amounts:
-            known = [s for s in sources if measure in last.counts.get(s, {measure: 0}) and s in level.counts]
+            known = [source for source in sources if source in level.counts]
             before = sum(last.counts.get(source, {}).get(measure, 0) for source in known)
             now = sum(level.counts[source][measure] for source in known)
             return Amounts(
