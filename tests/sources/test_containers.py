@@ -107,14 +107,20 @@ def test_a_source_reads_one_split(read, path, keys, found):
 
 
 def test_a_split_that_is_not_there_names_those_that_are(read, tmp_path):
-    with pytest.raises(ShardmillError, match="no file is of the split `train`.*`split: test`"):
+    with pytest.raises(ShardmillError, match=r"no file is of the split `train`.*`split: test`"):
         read("d", named("d/test.jsonl", "d/val.jsonl"))
     assert splits_of(SourceSpec(path="d", base=tmp_path), Store(tmp_path / ".home")) == {"test", "validation"}
 
 
 def test_articles_that_only_sound_like_splits_are_read(read):
     pages = {"m/dev/setup.md": "Set up.", "m/testing.md": "Test.", "m/use.md": "Use."}
-    articles = {"a/blood-test.txt": "Blood.", "a/eval.txt": "Eval.", "a/b.txt": "B.", "a/c.txt": "C.", "a/d.txt": "D."}
+    articles = {
+        "a/blood-test.txt": "Blood.",
+        "a/eval.txt": "Eval.",
+        "a/b.txt": "B.",
+        "a/c.txt": "C.",
+        "a/d.txt": "D.",
+    }
     reviews = {f"r/{split}/pos/{n}.txt": f"{split} {n}" for split in ("test", "train") for n in range(2)}
     assert read("m", pages) == list(pages.values())
     assert len(read("a", articles)) == 5
@@ -122,7 +128,9 @@ def test_articles_that_only_sound_like_splits_are_read(read):
     assert read("p", {"p/train.en": "One.\nTwo.", "p/test.en": "Three."}) == ["One.", "Two."]
 
 
-INSIDE = named("d/train.jsonl", "d/test.jsonl", "d/.hidden.jsonl", "__MACOSX/d/x.jsonl") | {"d/README.md": b"Hi"}
+INSIDE = named("d/train.jsonl", "d/test.jsonl", "d/.hidden.jsonl", "__MACOSX/d/x.jsonl") | {
+    "d/README.md": b"Hi"
+}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +141,7 @@ INSIDE = named("d/train.jsonl", "d/test.jsonl", "d/.hidden.jsonl", "__MACOSX/d/x
         ("a.TGZ", tarred(INSIDE, "w:gz")),
         ("a.tar.bz2", tarred(INSIDE, "w:bz2")),
         ("a.tar.xz", tarred({"../inner.zip": zipped(INSIDE)}, "w:xz")),
+        ("b.tar", tarred({"part_data.xz": tarred(INSIDE, "w:xz")})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -140,7 +149,7 @@ def test_an_archive_is_read_as_its_folder(read, name, data):
     assert read(name, {name: data}) == ["d/train.jsonl"]
     assert read(name, split="test") == ["d/test.jsonl"]
     with pytest.raises(ShardmillError, match=f"{name} is .*cut off"):
-        read(name, {name: data[: 1024 if name == "a.tar" else len(data) - 30]})
+        read(name, {name: data[: 1024 if name.endswith(".tar") else len(data) - 30]})
 
 
 def test_an_archive_beside_its_unpacked_files_is_read_once(read):
@@ -150,11 +159,29 @@ def test_an_archive_beside_its_unpacked_files_is_read_once(read):
     ]
 
 
+def test_what_lies_beside_the_data_is_skipped(read):
+    assert read("a", named("a/x.jsonl") | {"a/DATASHEET.md": "About", "a/LICENSE-MIT": "Terms"}) == [
+        "a/x.jsonl"
+    ]
+    assert read("b", {"b/1.md": "One", "b/2.md": "Two", "b/site.css": "p {}"}) == ["One", "Two"]
+    assert read("c", {"c/1.txt": "One", "c/1.pdf": "%PDF-1.4"}) == ["One"]
+    with pytest.raises(ShardmillError, match=r"2\.pdf is a PDF"):
+        read("c", {"c/2.pdf": "%PDF-1.4"})
+
+
 def test_a_workbook_is_read_as_its_sheets(read):
     rows = read("qa.xlsx", {"qa.xlsx": (CASES / "qa.xlsx").read_bytes()})
-    assert len(rows) == 3 and rows[0] == {"Question": "When does the harbour open?", "Answer": "It opens at dawn."}
+    assert len(rows) == 3 and rows[0] == {
+        "Question": "When does the harbour open?",
+        "Answer": "It opens at dawn.",
+    }
     train = [["Survey"], ["id", "text"], [7, "One, two; three."], [0.1, "007"]]
-    sheets = {"Read me": [["Made in March."]], "train": train, "test": [["id", "text"], [9, "Held."]], "Blank": []}
+    sheets = {
+        "Read me": [["Made in March."]],
+        "train": train,
+        "test": [["id", "text"], [9, "Held."]],
+        "Blank": [],
+    }
     assert read("a.ods", {"a.ods": ods(sheets)}) == [
         {"id": "7", "text": "One, two; three."},
         {"id": "0.1", "text": "007"},
@@ -168,7 +195,9 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
     assert [row["column_2"] for row in rows] == [f"News from the quay, part {n}" for n in range(1, 7)]
     assert read("a.csv", column_names=["id", "title", "body"])[0]["id"] == "1"
     for above in ("sep=,\n", "# Exported in March\n\n"):
-        assert read("a.csv", {"a.csv": above.encode() + (CASES / "headerless_three.csv").read_bytes()}) == rows
+        assert (
+            read("a.csv", {"a.csv": above.encode() + (CASES / "headerless_three.csv").read_bytes()}) == rows
+        )
     survey = "Time,What did you like about your stay with us?\n9:00,The view.\n9:30,The quiet at night.\n"
     assert len(read("b.csv", {"b.csv": survey})) == 2
     assert len(read("c.csv", {"c.csv": "remark,2019,2020\nIt rose a little each month.,1,2\n"})) == 1
@@ -218,7 +247,9 @@ def test_folder_markers_in_a_bucket_are_no_files(s3, read):
     import s3fs
 
     system = s3fs.S3FileSystem(skip_instance_cache=True)
-    objects = dict.fromkeys(["d/", "d/sub/", "d/empty/", "d/sub_$folder$"], b"") | named("d/a.jsonl", "d/sub/b.jsonl")
+    objects = dict.fromkeys(["d/", "d/sub/", "d/empty/", "d/sub_$folder$"], b"") | named(
+        "d/a.jsonl", "d/sub/b.jsonl"
+    )
     for key, data in objects.items():
         system.call_s3("put_object", Bucket=s3.bucket, Key=key, Body=data)
     for path in ("d", "d/", "d/*"):

@@ -14,16 +14,16 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any, BinaryIO
 
 from shardmill.base.digests import digest, stamp
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
-from shardmill.sources.files import InputFile, Listing
+from shardmill.sources.files import InputFile, Listing, LocalFile
 from shardmill.sources.formats.decoding import BLOCK_BYTES, head_of, raw_blocks
-from shardmill.sources.formats.detection import is_archive, is_hidden, is_workbook
+from shardmill.sources.formats.detection import COMPRESSED, is_archive, is_hidden, is_workbook
 from shardmill.sources.paths import sort_out
 
 UNPACKING_VERSION = 1
@@ -60,7 +60,7 @@ def unpacked(listing: Listing, format: str | None, store: Store, depth: int = 0)
     """The listing with each archive's files in its place."""
     files, skipped = [], list(listing.skipped)
     for file in listing.files:
-        if not is_archive(file.name):
+        if not (is_archive(file.name) or _is_unnamed_tar(file)):
             files.append(file)
             continue
         if depth == DEEPEST:
@@ -71,6 +71,13 @@ def unpacked(listing: Listing, format: str | None, store: Store, depth: int = 0)
         files += inner.files
         skipped += inner.skipped
     return Listing(files, skipped)
+
+
+def _is_unnamed_tar(file: InputFile) -> bool:
+    """OpenWebText's are named `..._data.xz`."""
+    unnamed = file.name.lower().endswith(COMPRESSED) and "." not in PurePosixPath(file.name).stem
+    at_hand = isinstance(file, LocalFile | Member)
+    return unnamed and at_hand and head_of(file, Reading()).raw[257:262] == b"ustar"
 
 
 def outer_file(name: str) -> str:

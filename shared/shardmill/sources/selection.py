@@ -20,7 +20,13 @@ from shardmill.recipe.source import HeldOutSpec, SourceSpec
 from shardmill.sources.archives import Member
 from shardmill.sources.files import Among, InputFile, Listing, LocalFile
 from shardmill.sources.formats.decoding import text_blocks
-from shardmill.sources.formats.detection import format_by_name, is_description, is_prose, uncompressed_name
+from shardmill.sources.formats.detection import (
+    format_by_name,
+    is_code,
+    is_description,
+    is_prose,
+    uncompressed_name,
+)
 from shardmill.sources.splits import EVERY_SPLIT, is_in_split, split_named, split_of, splits_among
 
 NAMES_SHOWN = 3
@@ -76,7 +82,7 @@ def select(
     secret = {file.name for file in files if file.version in withheld}
     found = [file for file in files if file.version not in named and file.name not in secret]
     ignored = {file.name for file in found if patterns and _matches(file.name, patterns)}
-    beside = _prose_beside_records([file for file in found if file.name not in ignored], spec)
+    beside = _beside_the_data([file for file in found if file.name not in ignored], spec)
     rest = [file for file in files if not any(file.name in names for names in (secret, ignored, beside))]
     others = _other_splits(rest, paths, named, spec, strict=locked is None)
     copies = set(_copies([file for file in rest if file.name not in others], spec, store))
@@ -140,12 +146,22 @@ def _holds_records(file: InputFile) -> bool:
     return format_by_name(file.name) not in (None, "text")
 
 
-def _prose_beside_records(files: list[InputFile], spec: SourceSpec) -> set[str]:
-    """Notes about the data, such as `DATASHEET.md`. Prose that outweighs the records is not taken for that."""
-    prose = [file for file in files if is_prose(file.name)]
+def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
+    """`DATASHEET.md` beside records, a style sheet beside pages, or a PDF beside its extracted text.
+
+    Files that outnumber and outweigh the data are not taken for that.
+    """
+    if spec.format in ("text", "document"):
+        return set()
     records = [file for file in files if _holds_records(file)]
-    are_notes = len(prose) <= len(records) or sum(f.size for f in prose) < sum(f.size for f in records)
-    return {file.name for file in prose} if are_notes and spec.format not in ("text", "document") else set()
+    data = records or [file for file in files if format_by_name(file.name) or is_prose(file.name)]
+    stems = {file.name.rpartition(".")[0] for file in data}
+    pdfs = [file for file in files if file.name.lower().endswith(".pdf")]
+    others = [file for file in files if is_code(file.name) or (records and is_prose(file.name))]
+    others += pdfs if records else []
+    is_minor = len(others) <= len(data) or sum(f.size for f in others) < sum(f.size for f in data)
+    extracted = [file for file in pdfs if file.name.rpartition(".")[0] in stems]
+    return {file.name for file in extracted + others * is_minor}
 
 
 MANY_FILES, LONGEST_ARTICLE = 20, 64 << 10

@@ -15,11 +15,13 @@ import orjson
 from shardmill.base.errors import Rejected, ShardmillError
 
 _ID = re.compile(r"(conversation|conv|chat|session|dialog|dialogue|thread)[_ ]?id|conversation")
-_SPEAKER = re.compile(r"role|from|speaker|sender|author")
-_TEXT = re.compile(r"content|value|text|message")
+_SPEAKER = re.compile(r"role|from|(speaker|sender|author)([_ ]?(type|role))?")
+_TEXT = re.compile(r"content|value|text|message|utterance|body|message[_ ](text|content)")
+_ASKED = re.compile(r"question|prompt|query|input|user|human")
+_ANSWERED = re.compile(r"answer|response|completion|output|reply|assistant|bot")
 _SIDE = re.compile(r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model")
-_POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn(_?id)?|position|seq|sequence|order")
-_TIME = re.compile(r"timestamp|time|created(_?at)?|sent_?at|ts")
+_POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn([_ ]?id)?|position|seq|sequence|order")
+_TIME = re.compile(r"timestamp|time|created([_ ]?at)?|sent[_ ]?at|ts")
 _PARENT = re.compile(r"parent(_?message)?_?id")
 
 
@@ -28,8 +30,12 @@ def _column(record: dict[str, Any], name: re.Pattern[str]) -> str | None:
 
 
 def conversation_column(record: Any) -> str | None:
-    """The column that names the conversation, if the record is plainly one turn of a chat with a model."""
-    if not isinstance(record, dict) or not _column(record, _TEXT):
+    """The column that names the conversation, if the record is plainly one turn or numbered exchange of a chat."""
+    if not isinstance(record, dict):
+        return None
+    if all(_column(record, name) for name in (_ASKED, _ANSWERED, _POSITION)) and "history" not in record:
+        return _column(record, _ID) if isinstance(record[str(_column(record, _ASKED))], str) else None
+    if not _column(record, _TEXT):
         return None
     speakers = (value for key, value in record.items() if _SPEAKER.fullmatch(key.strip().lower()))
     is_turn = any(_SIDE.fullmatch(str(speaker).strip().lower()) for speaker in speakers)
@@ -76,10 +82,16 @@ def _conversation(turns: list[dict[str, Any]], file: str) -> dict[str, Any]:
     shared = {
         key: value
         for key, value in first.items()
-        if not any(name.fullmatch(key.strip().lower()) for name in (_SPEAKER, _TEXT))
+        if not any(name.fullmatch(key.strip().lower()) for name in (_SPEAKER, _TEXT, _ASKED, _ANSWERED))
         and all(turn.get(key) == value for turn in turns)
     }
-    return shared | {"messages": [{k: v for k, v in turn.items() if k not in shared} for turn in turns]}
+    speakers = [key for key in first if _SPEAKER.fullmatch(key.strip().lower())]
+    speaker = next((key for key in speakers if _SIDE.fullmatch(str(first[key]).strip().lower())), None)
+    usual = {speaker: "role", _column(first, _TEXT): "content"} if speaker else {}
+    names = {key: name for key, name in usual.items() if name not in first}
+    return shared | {
+        "messages": [{names.get(k, k): v for k, v in turn.items() if k not in shared} for turn in turns]
+    }
 
 
 def _place(value: Any) -> Any:

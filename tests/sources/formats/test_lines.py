@@ -88,6 +88,7 @@ def test_appending_keeps_the_digests_of_earlier_spans(desk, end, ended):
 def test_records_that_are_named_as_plain_text(desk):
     assert desk.read("a.txt", JSONL) == [{"text": t} for t in TEXTS]
     assert desk.read("a.txt", "id\ttext\n1\ta\n".encode("utf-16")) == [{"id": "1", "text": "a"}]
+    assert desk.read("a.txt", "1\tOne.\n2\tTwo.\n3\tThree.\n")[0] == {"column_1": "1", "column_2": "One."}
 
 
 def test_a_line_longer_than_many_pieces_is_read_once(desk):
@@ -125,7 +126,7 @@ def test_an_older_encoding_needs_the_key(desk):
         ("a.jsonl", b"<!DOCTYPE html>\n<html>", "web page"),
         ("a.dat", b"\x01\0\0\0\0\x02\0\0" * 9, "`format`"),
         ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-9], "cut off"),
-        ("a.txt", "1\ta\n2\tb\n3\tc\n", "`format: tsv`"),
+        ("a.txt", "Go.\tVa.\nRun.\tCours.\nStop.\tArrête.\n", "`format: tsv`"),
         ("a.wet.txt", "WARC/1.0\r\nWARC-Type: warcinfo\r\n", "a web crawl"),
         ("a.html", "<p>The harbour opens at dawn.</p>", "a web page"),
         ("a.txt", "<!DOCTYPE html>\n<html>", "a web page"),

@@ -128,6 +128,7 @@ _MARKUP = {
 _TURNS = re.compile(
     rb'\[\s*\{\s*"(role|from)"|\[\s*\{\s*"(content|value)"\s*:\s*"(\\.|[^"\\])*"\s*,\s*"(role|from)"'
 )
+_LABELLED = re.compile(rb"\d+\t[^\t]+|[^\t]+\t\d+")  # a text with its id or class
 _TEXT_COLUMN = re.compile(rb'(?i)(^|\t)"?(text|content|prompt|question|instruction)"?(\t|$)')
 
 
@@ -181,9 +182,9 @@ def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
     for pattern, what in _MARKUP.items():
         if re.match(pattern, head.text.lstrip()) and not is_prose(file.name):
             raise ShardmillError(f"{file.name} is {what}, {as_it_is}.")
-    if is_page(file.name):
+    if is_markup(file.name):
         raise ShardmillError(
-            f"{file.name} is a web page, whose markup would be trained. {_EXTRACT}, {as_it_is}."
+            f"{file.name} is a web page or XML, whose markup would be trained. {_EXTRACT}, {as_it_is}."
         )
     if named is None and (file.among == "records" or is_code(file.name) or b"\0" in head.text):
         raise ShardmillError(
@@ -193,8 +194,8 @@ def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
     return "text" if is_prose(file.name) else _disguised(file, head) or "text"
 
 
-def is_page(name: str) -> bool:
-    return uncompressed_name(_last(name)).endswith((".html", ".htm", ".xhtml"))
+def is_markup(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith((".html", ".htm", ".xhtml", ".xml"))
 
 
 def _is_json_lines(head: Head, named: str | None) -> bool:
@@ -222,7 +223,14 @@ def _disguised(file: InputFile, head: Head) -> str | None:
     # Excel's "Unicode Text" is a table.
     if lines and b"\t" in lines[0] and _TEXT_COLUMN.search(lines[0]):
         return "tsv"
-    if len(lines) > 2 and len(tabs := {line.count(b"\t") for line in lines}) == 1 and tabs != {0}:
+    if (
+        not file.detected
+        and len(lines) > 2
+        and len({line.count(b"\t") for line in lines}) == 1
+        and b"\t" in lines[0]
+    ):
+        if all(_LABELLED.fullmatch(line) for line in lines):
+            return "tsv"
         raise ShardmillError(
             f"{file.name} has columns that are split by tabs. Set `format: tsv` to pick among them, "
             "or `format: text` to train each line as it is."

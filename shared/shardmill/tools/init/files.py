@@ -12,7 +12,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
-from shardmill.sources.formats.detection import format_by_name, is_code, is_page, is_prose
+from shardmill.sources.formats.detection import format_by_name, is_code, is_markup, is_prose
 from shardmill.sources.listing import list_path
 from shardmill.sources.splits import split_of
 
@@ -103,7 +103,8 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
     # By size too, since a script may lie beside data, and a settings file among code.
     if len(documents) <= len(known) or sum(f.size for f in documents) <= sum(f.size for f in known):
         return spec
-    if not (code or known) or 2 * sum(is_page(file.name) for file in code) > len(documents):
+    is_prose_alone = not known and 2 * len(code) < len(documents)
+    if is_prose_alone or 2 * sum(is_markup(file.name) for file in code) > len(documents):
         return spec
     guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
     return spec.but(format="document")
