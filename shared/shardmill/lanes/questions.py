@@ -1,6 +1,7 @@
 """What a source's records leave open, where users would differ. Each stops the build until the recipe answers it."""
 
 import fnmatch
+import itertools
 import json
 import re
 import shlex
@@ -131,9 +132,12 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
 
 def _about_where(totals: SourceTotals, lane: Tokenizing, ended: bool) -> Iterator[Question]:
     """A column may be rare, so a file is judged at its end, unless it has a column of nearly that name."""
-    for (file, column), count in totals.lacking.items():
+    latest = itertools.islice(reversed(totals.lacking.items()), len(lane.where))
+    for (file, column), count in totals.lacking.items() if ended else latest:
+        if count < totals.in_files[file]:
+            continue
         hint = nearest(column, (path for path in totals.unread if folded(path) != folded(column)))
-        if count >= totals.in_files[file] and (hint or ended):
+        if hint or ended:
             yield Question(
                 f"{file} has no column `{column}`, so `where` cannot judge its records.{hint} Mend the name, "
                 "or say what becomes of records without it.",
@@ -169,6 +173,8 @@ def _about_the_template(totals: SourceTotals, source: SourceSpec, lane: Tokenizi
             [Answer(True, 'allow_tokens: ["<TAG>", "</TAG>"]', "trains them as those tokens"), as_text],
         )
     for flag in (flag for flag in flagged if flag.startswith("markers_of_")):
+        if 100 * flagged[flag] < totals.records:  # a few pages of a crawl quote such things
+            continue
         yield Question(
             f"in {counted(flagged[flag], 'record')}, the text is a conversation with the chat markers of "
             f"{flag.removeprefix('markers_of_')}.",

@@ -33,7 +33,7 @@ from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import Conversation, Message, for_training
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
 from shardmill.tokenizing.chat.shapes.context import NUMBERED_ANSWER
-from shardmill.tokenizing.chat.shapes.markers import family_of
+from shardmill.tokenizing.chat.shapes.markers import conversation_in
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys
 from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 from shardmill.tokenizing.encoders import make_encoder
@@ -173,7 +173,7 @@ def _fields_to_try(job: Job, records: list[Any]) -> Iterator[str | None]:
 
 
 def _is_marked(records: list[Any], column: str) -> bool:
-    return 2 * sum(bool(family_of(value_at(record, column))) for record in records) >= len(records)
+    return 2 * sum(bool(conversation_in(value_at(record, column))) for record in records) >= len(records)
 
 
 def _first_choice(job: Job, name: str, records: list[Any]) -> int | None:
@@ -400,7 +400,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
 
     def text(row: int, record: Any) -> Entry:
         text = _not_empty(text_of(record, job.field))
-        if text[0] in "<[" and not wants_markers and (family := family_of(text)):
+        if text[0] in "<[" and not wants_markers and (family := conversation_in(text)):
             account.flagged[f"markers_of_{family.name}"] += 1
         if isinstance(record, dict):
             if field not in record:
@@ -439,7 +439,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
                 if "</" in message["content"] and control_tags([message], tokenizer()):
                     account.flagged["tagged_replies"] += 1
                     break
-        elif not wants_markers and (family := family_of(trained.messages[0]["content"])):
+        elif not wants_markers and (family := conversation_in(trained.messages[0]["content"])):
             account.flagged[f"markers_of_{family.name}"] += 1
         return row, trained, origin, trained.reasoning_length()
 

@@ -125,9 +125,13 @@ class UnreadCounter:
     ) -> None:
         """One record's, but for the column `used`. A text is whole, whatever lies beside it."""
         found: dict[str, bool] = {}
+        is_plain = read is None and len(leftovers) == 1 and not self._parents  # most records of a corpus
         for prefix, left, in_turn in leftovers:
             for key, value in left.items():
                 if value is None or key == used or (not value and type(value) in (str, list, dict)):
+                    continue
+                if is_plain and not prefix and (known := self._counts.get(key)):
+                    known[0] += 1
                     continue
                 path = f"{prefix}{key}"
                 if self._parents and isinstance(value, dict) and folded(path) in self._parents:

@@ -36,7 +36,7 @@ def split_of_record(record: dict[Any, Any], filtered: Collection[str], prefix: s
     return None
 
 
-Kind = Literal["finish", "cut", "good", "bad", "label", "reward", "opinion", "unclear"]
+Kind = Literal["finish", "cut", "good", "flag", "bad", "label", "reward", "opinion", "unclear"]
 _KINDS: dict[Kind, str] = {
     "finish": r"(finish|stop|done)_?reason",
     "cut": r"(is_|was_)?(truncated|cut_off)",
@@ -44,17 +44,17 @@ _KINDS: dict[Kind, str] = {
     "reward": r"(final_|outcome_)?reward",
     # A harmful prompt may have a good reply, so `prompt_is_safe` is no verdict.
     "good": r"(?!(prompt|question|input|user|query|num|n)_)(\w+_)?(correct|correctness|safe|passed|success"
-    r"|successful|valid)|(is_)?(chosen|preferred|good)|"
-    + "|".join(key for key, trains in LOSS_FLAGS.items() if trains),
+    r"|successful|valid)|(is_)?(chosen|preferred|good)",
+    "flag": "|".join(key for key, trains in LOSS_FLAGS.items() if trains),
     "bad": r"(is_)?(incorrect|wrong|bad|rejected|hallucinated)",
-    "opinion": r"(user_)?(feedback|rating|vote|verdict|judge?ment|grade|thumbs?)",
-    "unclear": r"(is_)?(accepted|resolved)",
+    "opinion": r"(user_)?(feedback|rating|vote|thumbs?)",
+    "unclear": r"(is_)?(accepted|resolved)|verdict|judge?ment|grade",
 }
 _CUT_OFF = re.compile(
     r"(model_|max_)?length|max_(output_|new_)?tokens|content_filter(ed)?|safety|recitation|error|abort(ed)?"
     r"|cancell?ed|timeout|incomplete"
 )
-_AGAINST = re.compile(r"bad|rejected|undesirable|incorrect|wrong|(thumbs?[ _-]?)?down|disliked?|👎")
+_AGAINST = re.compile(r"bad|rejected|undesirable|incorrect|wrong|thumbs?[ _-]?down|disliked?|👎")
 _MAY_BE_A_CLASS = re.compile(r"unsafe|invalid|fail(ed|ure)?")
 Verdict = Literal["label_false", "marked_bad", "cut_off", "unclear"]
 
@@ -77,19 +77,26 @@ def verdict(kind: Kind, value: Any, reply: str) -> Verdict | None:
     if kind == "reward" and number is not None:
         return "marked_bad" if number in (0, -1) else "unclear" if number < 0.5 else None
     is_no = truth(value) is False or (word == "no" and kind != "label") or number == -1
-    is_against = bool(_AGAINST.fullmatch(word))
+    is_against = bool(_AGAINST.fullmatch(word)) or (kind == "opinion" and word in ("down", "negative"))
     if not (is_no or is_against or _MAY_BE_A_CLASS.fullmatch(word)):
         return "unclear" if kind == "good" and number not in (None, 1) else None
-    # In a task of judging, the column repeats the right answer.
-    if folded(reply).rstrip(".") in (word, *["no"] * (is_no and kind == "label" and number is None)) and (
-        kind in ("label", "opinion") or number is None
-    ):
+    if kind in ("good", "flag"):
+        return "marked_bad"
+    if _repeats(reply, word):
         return None
     if kind == "opinion":
-        return "marked_bad" if is_against or word == "false" else None
+        return "marked_bad" if is_against or number == -1 or word == "false" else None
     if kind == "label":
         return "label_false" if word == "false" else "marked_bad" if is_against else "unclear"
-    return "unclear" if kind == "unclear" else "marked_bad"
+    return "unclear"
+
+
+def _repeats(reply: str, word: str) -> bool:
+    """In a task of judging or classing, the column has the right answer, and so the reply has it too."""
+    words = re.findall(r"-?\w+", reply[:200].casefold())
+    if word == "false":
+        return words[:1] in (["false"], ["no"])
+    return word in words if word.isalpha() else words == [word]
 
 
 def _number(value: Any) -> float | None:

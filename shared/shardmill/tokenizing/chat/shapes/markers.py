@@ -54,6 +54,12 @@ def family_of(text: Any) -> Family | None:
     return next((family for family in _FAMILIES if family.header.match(start)), None)
 
 
+def conversation_in(text: Any) -> Family | None:
+    """The family, if the text has more than one turn."""
+    family = family_of(text)
+    return family if family and len(family.header.findall(text)) > 1 else None
+
+
 def from_text(text: Any, reader: TurnReader) -> list[Message] | None:
     if not reader.reads_markers or not (family := family_of(text)):
         return None
@@ -86,4 +92,4 @@ def bare(said: str) -> str:
 
 
 def from_cell(cell: Node, reader: TurnReader) -> list[Message] | None:
-    return from_text(cell.value, reader)
+    return from_text(cell.value, reader) if conversation_in(cell.value) else None
