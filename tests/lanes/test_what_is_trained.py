@@ -86,7 +86,8 @@ def test_a_recipe_that_only_names_the_file_and_init_agree(project, build, init, 
     assert build(case) == RIGHT[case]
     shutil.rmtree(project.out)
     init("s.jsonl")
-    assert decoded(project, "s") == RIGHT[case]
+    validation = "The tram stops at the market.¶" * (case == "split_column")
+    assert decoded(project, "s") == RIGHT[case] + validation
 
 
 def test_the_recipe_can_name_what_is_left_out(build):
@@ -110,9 +111,10 @@ def test_init_takes_the_validation_split(project, init, arguments):
     recipe = init(*arguments)
     ((name, lane),) = recipe["lanes"].items()
     assert recipe["sources"][lane["validation"]]["split"] == "validation"
-    documents = project.documents(name)
-    assert sorted(documents) == sorted(sides["train"] + sides["valid"])
-    assert sorted(documents[-3:]) == sides["valid"]
+    assert project.documents(name) == sides["train"] + sides["valid"]
+    shards = project.outcome.index.sets["train"].shards
+    held = sum(counts.tokens for shard in shards if shard.split == "validation" for counts in shard.counts)
+    assert held == sum(len(text) + 1 for text in sides["valid"])
 
 
 @pytest.mark.parametrize(
@@ -225,6 +227,25 @@ def test_turns_are_gathered_from_anywhere_in_a_file(build):
     rng.shuffle(rows)
     order = dict.fromkeys(row["chat_id"] for row in rows)
     assert build(rows, piece_bytes=256) == "".join(exchanges(*talks[n]) for n in order)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"session_id": 1, "turn": n, "question": q, "answer": a}
+            for n, q, a in ((2, "R", "B"), (1, "Q", "A"))
+        ],
+        [
+            {"Chat ID": 1, "Author Type": who, "Body": x}
+            for who, x in zip(["user", "bot"] * 2, "QARB", strict=True)
+        ],
+        [[user("<s>[INST] Q [/INST]"), reply("A</s>"), user("[INST] R [/INST]"), reply("B</s>")]],
+    ],
+)
+def test_other_forms_of_one_conversation(project, build, rows):
+    assert build(rows) == exchanges("QA", "RB")
+    assert project.build().index.sets["main"].lanes["s"].account.documents == 1
 
 
 def test_a_conversation_that_may_lack_a_turn_stops(project):

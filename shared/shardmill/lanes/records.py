@@ -33,7 +33,7 @@ from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import Conversation, Message, for_training
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
 from shardmill.tokenizing.chat.shapes.context import NUMBERED_ANSWER
-from shardmill.tokenizing.chat.shapes.markers import conversation_in
+from shardmill.tokenizing.chat.shapes.markers import conversation_in, unwrapped
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys
 from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 from shardmill.tokenizing.encoders import make_encoder
@@ -360,6 +360,8 @@ def _advice(name: str, records: list[Any], reading: Reading) -> str:
     """The columns that there are, and the key that would likely give the right ones."""
     columns = [column[:60] for column in _columns(records)[:20]]
     has = f"It has: {', '.join(map(repr, columns))}." if columns else ""
+    if "messages" in columns and reading.turns_by is not False:
+        return f"{has} If the file has one turn in each record, `turns_by: false` takes each alone."
     if (reading.format or format_by_name(name)) in ("csv", "tsv"):
         return f"{has} If those are not its column names, set `header_row` (0 for none) or `delimiter`."
     if len(records) == 1 and isinstance(record := records[0], dict):
@@ -420,6 +422,8 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
 
     def chat(row: int, record: Any) -> Entry:
         conversation = reader.read(record)
+        if len(turns := conversation.messages) > 1 and turns[-2]["content"].startswith(("<", "[")):
+            conversation.messages = unwrapped(turns, reader.turns)
         origin, trained = conversation.origin(), for_training(conversation, options)
         if trained.has_empty_prompt() and _answers_nothing(trained):
             raise Rejected("empty_prompt", broken=False)

@@ -22,7 +22,7 @@ _MARKS = re.compile(
 _METADATA = re.compile(
     r"(source|dataset|subset|split|dump|domain|host|site|path|file|filename|name|author|creator|publisher|licen[cs]e"
     r"|lang|language|country|state|generator|version|type|kind|(sub)?categor(y|ie)|tag|topic|subject|keyword"
-    r"|genre|task|level|difficulty|quality|reason|agent|length|count|size|score|rating|from|template|copyright)s?"
+    r"|section|chapter|area|department|genre|task|level|difficulty|quality|reason|agent|length|count|size|score|rating|from|template|copyright)s?"
 )
 # By any of a name's words. However short, these are what a model was meant to see, or to be kept from.
 _CONTENT = re.compile(
@@ -33,7 +33,7 @@ _CONTENT = re.compile(
 # By a name's last word: what a reply is about, in any shape, and what else may be half of a pair's prompt.
 _GROUNDING = re.compile(
     r"(context|passage|paragraph|article|document|doc|evidence|schema|table|code|snippet|choice|option|attachment"
-    r"|chunk|system|knowledge)s?"
+    r"|chunk|system)s?"
 )
 _ASKING = re.compile(
     r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?"
@@ -42,7 +42,7 @@ _ASKING = re.compile(
 _COMMENTARY = re.compile(
     r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
     r"|rejected|reference|gold|truth|original|orig|raw|seed|translated|translation|en|english|answer|solution|output"
-    r"|response|completion|reply|test|testcase|meta|metadata|info|persona|rubric|label|eval|evaluation|judge)s?"
+    r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge)s?"
 )
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.

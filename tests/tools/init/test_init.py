@@ -273,6 +273,7 @@ def test_what_is_taken(project, shardmill, record, flags, trained):
             {"long_answer": LONG, "the question": "Why"},
             "columns: {prompt: the question, response: long_answer}",
         ),
+        ({"kysymys": "Onko se kaukana?", "vastaus": "Ei"}, "columns: {prompt: kysymys, response: vastaus}"),
         ({"prompt": SHORT, "rejected": LONG}, "(field: prompt)"),
         ({"first": TURNS, "second": TURNS}, "conversations in `first`, `second`"),
         ({"note": LONG, "log": SAID}, "columns: {messages: log, role: who, content: said}"),

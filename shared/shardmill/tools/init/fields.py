@@ -281,6 +281,10 @@ def _text(file: str, cells: dict[str, list[Any]], usual: list[str], columns: lis
     longest = sorted(prose or filter(sizes.get, cells), key=lambda column: -sizes[column])
     rivals = [column for column in longest[1:] if not _HEADING.fullmatch(folded(column))]
     is_one_side = any(side.fullmatch(folded(column)) for column in cells for side in (_ASKS, _ANSWERS))
+    # In any language, a column of questions has its answers beside it.
+    is_one_side |= len(longest) == 1 < sum(map(bool, sizes.values())) and _mostly(
+        cells[longest[0]], lambda cell: str(cell).rstrip().endswith(("?", "？", "؟"))
+    )
     as_json = [column for column in prose if _mostly(cells[column], lambda cell: parsed(cell) is not cell)]
     talks = [column for column in lists if folded(column) in COLUMNS["messages"]]
     in_lists = sum(len(text) for column in lists for cell in cells[column] for text in texts_in(column, cell))
@@ -327,7 +331,9 @@ def _sides(cells: dict[str, list[Any]], prompt: str | None = None) -> tuple[str 
     others = [column for column in others if _is_prose(column, cells)]
     prompt = prompt or next(iter([c for c in asking if c in prose] + asking + others + prose), None)
     named = [column for column in texts if column != prompt and _ANSWERS.fullmatch(folded(column))]
-    return prompt, named or [column for column in prose if column != prompt]
+    return prompt, named or [column for column in prose if column != prompt] or [
+        column for column in texts if column != prompt and name_kind(column) == "unknown"
+    ]
 
 
 def _option(field: str | None = None, **columns: str) -> str:

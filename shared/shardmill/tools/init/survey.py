@@ -119,8 +119,8 @@ def survey_source(
 ) -> Survey:
     """`masks` is whether the layout can keep conversations as conversations."""
     file, records = first_records(files, spec.reading, store)
-    if turns_by := _turns_by(records, given):
-        spec = spec.but(turns_by=turns_by[0])
+    if (turns_by := _turns_by(records, given)) is not None:
+        spec = spec.but(turns_by=turns_by)
         file, records = first_records(files, spec.reading, store)
     choice = choose(file, records, given if any(isinstance(record, dict) for record in records) else None)
     can_chat = masks and bool(tokenizer.files.template)
@@ -138,13 +138,12 @@ def survey_source(
     return found
 
 
-def _turns_by(records: list[Any], given: Choice | None) -> list[str | bool]:
+def _turns_by(records: list[Any], given: Choice | None) -> str | bool | None:
     """The source's `turns_by`, where a build would not find it, or would gather turns that `--field` takes alone."""
+    first = records[0] if records else None
     if given and given.field:
-        turns = value_at(records[0], "messages") if records else None
-        is_turn_key = isinstance(turns, list) and turns and value_at(turns[0], given.field) is not None
-        return [False] if is_turn_key and value_at(records[0], given.field) is None else []
-    return [column] if records and (column := conversation_column(records[0])) else []
+        return False if value_at(first, "messages") and value_at(first, given.field) is None else None
+    return conversation_column(first)
 
 
 def _detected(survey: Survey, store: Store, **keys: Any) -> Survey:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.nodes import Node
-from shardmill.tokenizing.chat.shapes.turns import TurnReader
+from shardmill.tokenizing.chat.shapes.turns import TurnReader, untrained
 
 
 class Family(NamedTuple):
@@ -79,6 +79,20 @@ def from_text(text: Any, reader: TurnReader) -> list[Message] | None:
         messages[0]["content"] = system[2].strip()
         messages.insert(0, {"role": "system", "content": system[1].strip()})
     return messages
+
+
+def unwrapped(messages: list[Message], reader: TurnReader) -> list[Message]:
+    """Turns whose prompts are each a whole prompt of some template, up to the marker that opens the reply."""
+    found = []
+    for message in messages:
+        inner = from_text(message["content"], reader) if message["role"] == "user" else None
+        if message["role"] != "user":
+            found.append(message | {"content": bare(message["content"])})
+        elif inner and len(inner) > 1 and inner[-1] == {"role": "assistant", "content": ""}:
+            found += untrained(inner[:-1])
+        else:
+            return messages
+    return found
 
 
 def bare(said: str) -> str:

@@ -48,7 +48,7 @@ PAIRED = (
         ("问题", "答案"),
         ("问题", "回答"),
     ),
-    *(("質問", "回答"), ("질문", "답변")),
+    *(("質問", "回答"), ("질문", "답변"), ("سؤال", "جواب"), ("السؤال", "الجواب"), ("प्रश्न", "उत्तर")),
 )
 NEEDS = ("prompt", "response")
 # A prompt that the recipe names is the whole prompt, so these are not looked for.
