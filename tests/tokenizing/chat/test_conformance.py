@@ -1,6 +1,7 @@
 """A quick part of `benchmarks.conformance`: real templates, against what transformers and its judge gave."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -8,12 +9,13 @@ import pytest
 from benchmarks.conformance import EXACT, INEXPRESSIBLE, RECORDED, save_tokenizer, verdicts
 from benchmarks.conformance_cases import KINDS, LLAMA_CPP, base_tokenizer, templates
 from tests.support import hub_folder
-from tests.tokenizing.chat.talk import call, reply, result, shown, user
+from tests.tokenizing.chat.talk import call, documents, encode, reply, result, shown, user
 from tests.tokenizing.tiny import opened
 
 EXPECTED = json.loads(RECORDED.read_text())
 R1, HERMES = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
 NEMO, COMMAND = "mistralai-Mistral-Nemo-Instruct-2407", "CohereForAI-c4ai-command-r7b-12-2024-tool_use"
+GRANITE = "ibm-granite-granite-3.3-2B-Instruct"
 # It writes no header before a call in a later exchange.
 REFUSALS = {R1: {"calls in two exchanges": ("refused", "replies_not_found")}}
 
@@ -64,7 +66,7 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
 @pytest.mark.parametrize(
     ("case", "name", "expected"),
     [
-        ("think_history", "Qwen-Qwen3-0.6B", ["Hello<|im_end|>", "<think>\nAdd.\n</think>\n\n4<|im_end|>"]),
+        ("think_history", "Qwen-Qwen3-0.6B", ["<think>\nGreet.\n</think>\n\nHello<|im_end|>", "<think>\nAdd.\n</think>\n\n4<|im_end|>"]),
         (
             "think_before_call",
             "Qwen-Qwen3-0.6B",
@@ -86,6 +88,32 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
 )
 def test_what_is_trained(trained, case, name, expected):
     assert trained(name, case) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [("Qwen3.5-4B", "{}\n</think>\n\n"), ("Kimi-K2-Thinking", "<think>{}</think>")]
+)
+def test_each_reply_is_trained_once_with_its_reasoning(folder_of, name, block):
+    def parts(case):
+        record = json.loads((RECORDED.parent / "cases" / f"{case}.jsonl").read_text())
+        texts = documents(encode([record], tokenizer), tokenizer)
+        return [re.findall(r"«(.*?)\s*<\|im_end\|>»", text, re.DOTALL) for text in texts]
+
+    tokenizer = opened(folder_of(name))
+    assert parts("two_reasoned_replies") == [
+        [block.format("7 times 13 is 91.") + "No."],
+        [block.format("Nothing up to 9 divides it.") + "Yes."],
+    ]
+    assert list(map(len, parts("two_plain_replies"))) == [2]
+
+
+def test_granite_is_shown_a_records_documents(project, folder_of):
+    source = str(RECORDED.parent / "cases" / "grounded.jsonl")
+    sets = {"main": {"layout": "flat", "seq_len": 16, "long": "cut"}}
+    project.recipe({"s": source}, sets=sets, tokenizer={"path": str(folder_of(GRANITE))})
+    project.build()
+    text = opened(folder_of(GRANITE)).decode(project.ids("s"))
+    assert 'document {"document_id": "1"}<|end_of_role|>\nThe mill opens at seven and shuts at four.' in text
 
 
 def test_a_last_call_ends_as_one_in_mid_conversation_does(trained):

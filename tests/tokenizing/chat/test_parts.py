@@ -151,6 +151,12 @@ def test_each_reply_follows_the_system_prompt_and_as_many_turns_as_fit():
     assert parts(FOUR, split_at=size(FOUR[:5]), train_on="last") == TWO_AT_A_TIME[-1:]
 
 
+def test_a_later_instruction_stays_with_its_question_and_a_result_with_its_call():
+    assert parts([*FOUR[:3], system("N"), *FOUR[3:5]], split_at=9)[1] == "s:S s:N u:R a:«B»"
+    talk = [user("Q"), reply("", tool_calls=[call()]), user("Hurry"), result("T"), reply("A")]
+    assert parts(talk, LAST_THINKS, 9)[1] == "u:Q a:call u:Hurry t:T a:«<think></think>A»"
+
+
 def test_an_exchange_that_cannot_fit_is_a_part_of_its_own():
     talk = [user("Q"), reply("A"), user("R" * 99), reply("B"), user("U"), reply("C")]
     assert parts(talk, split_at=60) == ["u:Q a:«A»", f"u:{'R' * 99} a:«B»", "u:U a:«C»"]

@@ -118,15 +118,15 @@ def _rendering_faults(
     text: str, turns: list[Turn], is_part: bool, reference: Reference, expected: Expected
 ) -> Iterator[str]:
     head = next(at for at, turn in enumerate(turns) if turn["role"] != "system")
-    starts = [at for at in range(len(turns) - 1, head, -1) if is_part and turns[at]["role"] == "user"] + [
+    starts = [at for at in range(len(turns) - 1, head, -1) if is_part and turns[at]["role"] != "assistant"] + [
         head
     ]
 
     def rendered(start: int) -> str:
         return rendering(expected.job.tokenizer, turns[:head] + turns[start:]) or ""
 
-    # The longest stretch that the text has room for. An end token may follow it.
+    # The longest stretches that the text has room for: an end token that follows may be as long as a turn.
     fitting = bisect_left(starts, True, key=lambda start: len(rendered(start)) > len(text))
-    wanted = rendered(starts[max(fitting - 1, 0)])
-    if wanted and reference.round_trip(wanted) == wanted and not text.startswith(wanted):
+    wanted = [rendered(start) for start in starts[max(fitting - 2, 0) : max(fitting, 1)]]
+    if not any(text.startswith(each) or reference.round_trip(each) != each for each in wanted):
         yield "differs from the chat template's own rendering of a conversation"

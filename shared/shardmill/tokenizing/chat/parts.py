@@ -11,6 +11,8 @@ from functools import cache
 
 from shardmill.tokenizing.chat.masking import Rendered
 
+_ANSWERS = ("assistant", "tool")
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -39,8 +41,11 @@ class _Histories:
         self._head = next(at for at, role in enumerate(roles) if role not in ("system", "developer"))
         self._exchanges, self._steps = [self._head], list[int]()
         for at in range(self._head + 1, len(roles)):
-            if roles[at] == "user" and roles[at - 1] != "user" and roles[self._after_prompt(at)] != "tool":
-                self._exchanges.append(at)
+            if roles[at] not in _ANSWERS and roles[at - 1] in _ANSWERS:
+                # An instruction just before the user's turn stays with it, and a result with its call.
+                after = self._after_prompt(at)
+                if "user" in roles[at:after] and roles[after] != "tool":
+                    self._exchanges.append(at)
             elif roles[at] == "assistant" and roles[at - 1] == "tool":
                 self._steps.append(at)
 
@@ -67,7 +72,7 @@ class _Histories:
         return self._exchanges[following] if skips and following < len(self._exchanges) else len(self._roles)
 
     def _after_prompt(self, at: int) -> int:
-        while self._roles[at] not in ("assistant", "tool") and at + 1 < len(self._roles):
+        while self._roles[at] not in _ANSWERS and at + 1 < len(self._roles):
             at += 1
         return at
 
