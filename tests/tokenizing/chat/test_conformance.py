@@ -66,7 +66,11 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
 @pytest.mark.parametrize(
     ("case", "name", "expected"),
     [
-        ("think_history", "Qwen-Qwen3-0.6B", ["<think>\nGreet.\n</think>\n\nHello<|im_end|>", "<think>\nAdd.\n</think>\n\n4<|im_end|>"]),
+        (
+            "think_history",
+            "Qwen-Qwen3-0.6B",
+            ["<think>\nGreet.\n</think>\n\nHello<|im_end|>", "<think>\nAdd.\n</think>\n\n4<|im_end|>"],
+        ),
         (
             "think_before_call",
             "Qwen-Qwen3-0.6B",

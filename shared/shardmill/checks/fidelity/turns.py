@@ -118,9 +118,9 @@ def _rendering_faults(
     text: str, turns: list[Turn], is_part: bool, reference: Reference, expected: Expected
 ) -> Iterator[str]:
     head = next(at for at, turn in enumerate(turns) if turn["role"] != "system")
-    starts = [at for at in range(len(turns) - 1, head, -1) if is_part and turns[at]["role"] != "assistant"] + [
-        head
-    ]
+    starts = [
+        at for at in range(len(turns) - 1, head, -1) if is_part and turns[at]["role"] != "assistant"
+    ] + [head]
 
     def rendered(start: int) -> str:
         return rendering(expected.job.tokenizer, turns[:head] + turns[start:]) or ""
