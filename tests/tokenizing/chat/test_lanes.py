@@ -17,7 +17,8 @@ def test_dropped_conversations_are_counted_and_located(project):
         [user("Q"), reply("")],
         [{"role": "cat", "content": "Q"}],
     ]
-    project.recipe({"talk": project.jsonl("talk.jsonl", chats(40) + [{"messages": turns} for turns in odd])})
+    source = project.jsonl("talk.jsonl", chats(40) + [{"messages": turns} for turns in odd])
+    project.recipe({"talk": source}, lanes={"talk": {"unsupported": "drop"}})
     account = accounts(project)["talk"]
     assert account.dropped == {"template_lacks_tool_calls": 1, "empty_reply": 1, "unknown_role": 1}
     assert account.documents == 40

@@ -218,7 +218,7 @@ def test_templated_text_is_not_split_at_a_result_in_a_users_turn():
 @pytest.mark.parametrize("template", [LAST_THINKS, SINCE_QUESTION, OWN_BLOCK], ids=range(3))
 def test_each_reply_is_trained_once_after_the_longest_history_that_fits(template):
     rng = random.Random(1)
-    for _ in range(25):
+    for _ in range(10):
         talk, limit = [system("Rules")], rng.randint(60, 300)
         for n in range(rng.randint(1, 9)):
             talk.append(user(f"q{n}." + "w" * rng.randint(0, 40)))

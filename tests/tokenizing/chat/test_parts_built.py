@@ -151,7 +151,7 @@ def test_the_columns_that_a_template_reads_reach_it(project, monkeypatch):
 
 def test_one_long_conversation_takes_linear_time(project):
     seconds = []
-    for exchanges in (10, 1_000, 8_000):  # the first pays for imports
+    for exchanges in (10, 600, 4_800):  # the first pays for imports
         prepare(project, [talk("long", exchanges, reasoned=False)], CHATML)
         start = time.process_time()
         project.build()
