@@ -165,7 +165,7 @@ class HeldOutTexts:
             (stops - starts)[order],
             hashes[order],
         )
-        return _joined(arrays, _FIRST_DTYPES, 1)
+        return b"".join(_chunks(arrays, _FIRST_DTYPES, 1))
 
     @cached_property
     def _common(self) -> np.ndarray:
@@ -189,11 +189,9 @@ class HeldOutTexts:
         return _entries(heads, lengths, hashes)
 
 
-def _joined(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> bytes:
-    parts: list[Any] = []
+def _chunks(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> Iterator[Any]:
     for array in map(np.asarray, arrays, dtypes):
-        parts += [len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % alignment)]
-    return b"".join(parts)
+        yield from (len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % alignment))
 
 
 def _split(data: bytes, dtypes: Sequence[str], alignment: int) -> list[np.ndarray]:
@@ -212,9 +210,10 @@ class NgramIndex:
     long: Table
     short: Table
 
-    def to_bytes(self) -> bytes:
+    def chunks(self) -> Iterator[bytes]:
+        """Of its file."""
         header = [FORMAT, self.long.window, self.texts, self.short.stride]
-        return _joined(
+        return _chunks(
             [header, self.alphabet.sizes, self.alphabet.data, *self.long[2:], *self.short[2:]], _DTYPES, 8
         )
 

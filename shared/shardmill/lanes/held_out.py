@@ -3,7 +3,6 @@
 Matching reads tokens from the store and keeps its answers there, so a new held-out text tokenizes nothing.
 """
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -47,7 +46,9 @@ class HeldOutMatcher:
         found = self.known(piece, store)
         if found is None:
             if self.blob not in _indexes:
-                _remember(self.blob, NgramIndex.from_bytes(store.blob(self.blob)))
+                if len(_indexes) >= 16:
+                    _indexes.clear()
+                _indexes[self.blob] = NgramIndex.from_bytes(store.blob(self.blob))
             documents = store.documents(piece)
             found = (
                 _indexes[self.blob]
@@ -56,13 +57,6 @@ class HeldOutMatcher:
             )
             store.put_note(digest("matches", self.blob, piece), found)
         return found
-
-
-def _remember(blob: str, ngrams: NgramIndex) -> NgramIndex:
-    if len(_indexes) >= 16:
-        _indexes.clear()
-    _indexes[blob] = ngrams
-    return ngrams
 
 
 def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
@@ -75,7 +69,6 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
     note = store.note(key)
     if note is None or not store.has("blobs", note[0]):
         store.put_note(key, note := _store_index(name, inputs))
-        _remember(note[0], NgramIndex.from_bytes(store.blob(note[0]))).warm()
     blob, texts, unmatched = note
     # A public lock leaves the digest empty.
     pinned = inputs.lock.held_out.get(name)
@@ -97,16 +90,17 @@ def _store_index(name: str, inputs: Inputs) -> list[Any]:
     """The index's key, how many texts it has, and how many it lacks."""
     words, tokenizer = inputs.recipe.held_out[name].words, load_tokenizer(inputs.tokenizer)
     count = len(texts := _texts(name, inputs))
-    prepared = HeldOutTexts(_batches(texts, tokenizer), words)
-    del texts
-    index = prepared.index(Alphabet.of(tokenizer.token_bytes()))
-    del prepared
+    texts.reverse()
+    # Each text is let go as its words are found, and the words as soon as the index is made.
+    batches = _batches((texts.pop() for _ in range(count)), tokenizer)
+    index = HeldOutTexts(batches, words).index(Alphabet.of(tokenizer.token_bytes()))
     if not index.texts:
         raise ShardmillError(
             f"Held-out `{name}` has no text of {min(words, FEWEST_WORDS)} words or more. Check its `field`, or "
             "lower its `words`."
         )
-    return [inputs.store.put_blob(index.to_bytes()), index.texts, count - index.texts]
+    index.warm()
+    return [inputs.store.stream_blob(index.chunks()).name, index.texts, count - index.texts]
 
 
 def _first_digest(name: str, inputs: Inputs) -> str:
@@ -139,9 +133,13 @@ def matching_text(name: str, inputs: Inputs, ids: np.ndarray) -> tuple[str, str]
 
 def _batches(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[str]]:
     """The texts go through the tokenizer and back, as the documents have been."""
-    ends = itertools.accumulate(map(len, texts))
-    for _, group in itertools.groupby(texts, lambda _: next(ends) // BATCH):
-        yield tokenizer.round_trip(list(group))
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= BATCH:
+            yield tokenizer.round_trip(batch)
+            batch, size = [], 0
+    yield tokenizer.round_trip(batch)
 
 
 def _texts(name: str, inputs: Inputs) -> list[str]:
