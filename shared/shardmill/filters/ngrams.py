@@ -194,7 +194,7 @@ def _chunks(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> Ite
         yield from (len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % alignment))
 
 
-def _split(data: bytes, dtypes: Sequence[str], alignment: int) -> list[np.ndarray]:
+def _split(data: bytes | memoryview, dtypes: Sequence[str], alignment: int) -> list[np.ndarray]:
     arrays, at = [], 0
     for dtype in dtypes:
         count = min(int.from_bytes(data[at : at + 8], "little"), len(data))
@@ -218,7 +218,7 @@ class NgramIndex:
         )
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
+    def from_bytes(cls, data: bytes | memoryview) -> Self:
         """Raises `ValueError` for anything that is not an index. The tables are views of `data`."""
         if data[8:12] == (1).to_bytes(4, "little"):
             header, sizes, letters, bits, heads, lengths, hashes = _split(data, _FIRST_DTYPES, 1)

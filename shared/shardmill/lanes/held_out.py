@@ -48,7 +48,7 @@ class HeldOutMatcher:
             if self.blob not in _indexes:
                 if len(_indexes) >= 16:
                     _indexes.clear()
-                _indexes[self.blob] = NgramIndex.from_bytes(store.blob(self.blob))
+                _indexes[self.blob] = _opened(self.blob, store)
             documents = store.documents(piece)
             found = (
                 _indexes[self.blob]
@@ -57,6 +57,12 @@ class HeldOutMatcher:
             )
             store.put_note(digest("matches", self.blob, piece), found)
         return found
+
+
+def _opened(blob: str, store: Store) -> NgramIndex:
+    """A large index is mapped once it has been verified, so that all workers share one copy."""
+    data, path = store.blob(blob), store.path("blobs", blob)
+    return NgramIndex.from_bytes(np.memmap(path, mode="r").data if len(data) > 1 << 20 else data)
 
 
 def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
