@@ -112,6 +112,7 @@ sets:
   pretrain:
     layout: flat
     val_tokens: 262144
+    val_from: tail
     seq_len: 4096
     exclude_validation_of: sft
     mix:
@@ -128,7 +129,9 @@ sets:
     layout: flat
     folder: sft
     val_tokens: 262144
+    val_from: tail
     seq_len: 4096
+    long: cut  # a conversation stays whole in its file, and a window ends where it ends
     # One pass over the two chat lanes. The default, the set's size, would count all of the replay lanes.
     train_tokens: 330000000
     mix:

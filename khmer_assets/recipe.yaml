@@ -30,9 +30,11 @@ lanes:
   # Already segmented and shuffled. Its last lines are the validation split.
   original:
     source: segmented
+    bos: false
     expected_tokens: 146100000
   extra:
     source: [raw_text, wiki_km]
+    bos: false
     clean: khmer_assets.segmenter:clean
     expected_tokens: 261700000
 
@@ -43,6 +45,7 @@ sets:
     seq_len: 512
     rows_per_shard: 20000
     val_documents: 5000
+    val_from: tail
     short_rows: 0.01
 
 publish:

@@ -69,10 +69,19 @@ sources:
     license: *generated
 
 lanes:
+  # The tokenizer's own template may have no place for tool calls, reasoning or system prompts. The original trains
+  # them, so they are then written as text.
+  smoltalk: &inline {unsupported: inline}
+  tulu3: *inline
+  mot_science: *inline
+  mot_math: *inline
+  math_sft: *inline
+  tool_calc: *inline
+  identity: *inline
   # If their columns are not those of conversations, the build must stop, not train on them as text.
-  zenyx_synth: {kind: chat}
-  arith_sagheer: {kind: chat}
-  cardano: {kind: chat}
+  zenyx_synth: &chat {kind: chat, unsupported: inline}
+  arith_sagheer: *chat
+  cardano: *chat
 
 sets:
   sft:
@@ -81,6 +90,7 @@ sets:
     rows: 149571
     rows_per_shard: 8192
     max_epochs: 4
+    long: cut
     mix:
       smoltalk: 0.26
       tulu3: 0.15

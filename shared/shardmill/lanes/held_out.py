@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.base.digests import bytes_digest, digest
+from shardmill.base.digests import bytes_digest, digest, file_sha256
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.ngrams import FORMAT, Alphabet, HeldOutTexts, NgramIndex
@@ -60,9 +60,9 @@ class HeldOutMatcher:
 
 
 def _opened(blob: str, store: Store) -> NgramIndex:
-    """A large index is mapped once it has been verified, so that all workers share one copy."""
-    data, path = store.blob(blob), store.path("blobs", blob)
-    return NgramIndex.from_bytes(np.memmap(path, mode="r").data if len(data) > 1 << 20 else data)
+    """Mapped if it is a whole file, so that all workers share one copy."""
+    whole = (path := store.path("blobs", blob)).is_file() and file_sha256(path).startswith(blob)
+    return NgramIndex.from_bytes(np.memmap(path, mode="r").data if whole else store.blob(blob))
 
 
 def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
@@ -95,17 +95,18 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
 def _store_index(name: str, inputs: Inputs) -> list[Any]:
     """The index's key, how many texts it has, and how many it lacks."""
     words, tokenizer = inputs.recipe.held_out[name].words, load_tokenizer(inputs.tokenizer)
+    # Loaded first, so that the memory which the texts take can be given back.
+    HeldOutTexts([], words).index(alphabet := Alphabet.of(tokenizer.token_bytes())).warm()
     count = len(texts := _texts(name, inputs))
     texts.reverse()
     # Each text is let go as its words are found, and the words as soon as the index is made.
     batches = _batches((texts.pop() for _ in range(count)), tokenizer)
-    index = HeldOutTexts(batches, words).index(Alphabet.of(tokenizer.token_bytes()))
+    index = HeldOutTexts(batches, words).index(alphabet)
     if not index.texts:
         raise ShardmillError(
             f"Held-out `{name}` has no text of {min(words, FEWEST_WORDS)} words or more. Check its `field`, or "
             "lower its `words`."
         )
-    index.warm()
     return [inputs.store.stream_blob(index.chunks()).name, index.texts, count - index.texts]
 
 

@@ -45,6 +45,8 @@ class NearDuplicates:
         self._validation += 1
 
     def apply(self, part: LanePiece, remember: bool = True) -> None:
+        if part.continuous:  # a gap in a book would be worse than a repeat
+            return
         # A removed document keeps its place in the index, since its line of the list may have no signature.
         indexes, removed = part.kept()[0], _removed(part)
         indexes = np.union1d(indexes, removed) if len(removed) else indexes
@@ -135,8 +137,7 @@ class Screening:
                 else:
                     part.account.flagged[reason] += len(matching)
         if self._seen:
-            indexes, table = part.kept()
-            part.drop(indexes[self._seen.add(table["hash"])], "duplicate")
+            part.drop_duplicates(self._seen)
         if self._near:
             self._near.apply(part)
 

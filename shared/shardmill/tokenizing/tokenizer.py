@@ -96,10 +96,6 @@ class Tokenizer:
                 table[token] = bytes([byte])
         return table
 
-    def chat_difference(self) -> str | None:
-        """A warning, if transformers would give a conversation other ids than the tokenizer's file does."""
-        return None
-
     def slowness(self) -> str | None:
         """What to tell the user, if another environment would run this tokenizer much faster."""
         return None
