@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,8 +11,9 @@ import orjson
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import PinnedFile
 from shardmill.base.store import Store
-from shardmill.recipe.functions import FAULTS, Function
+from shardmill.recipe.functions import FAULTS, Function, with_former_key
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Format, Piece, PieceRange
@@ -29,7 +30,13 @@ class GeneratedFile(InputFile):
     seed: int
 
 
-def generated_file(function: Function, count: int, seed: int) -> GeneratedFile:
+def generated_file(
+    function: Function, count: int, seed: int, pinned: Sequence[PinnedFile] = ()
+) -> GeneratedFile:
+    for piece in (piece for pin in pinned for piece in pin.pieces[:1]):  # of a lock of format 1 or 2
+        former = with_former_key(function)
+        if piece.digest == digest(former.key, seed, piece.start, piece.start + piece.rows):
+            function = former
     return GeneratedFile("generated", count, digest(function.key, count, seed), function, seed)
 
 

@@ -31,9 +31,8 @@ def list_source(
     """The source's files as they are now, or, given `pinned`, at the upstream commits in the lock."""
     try:
         if spec.generator:
-            return [
-                generated_file(find_function(spec.generator, recipe.folders), spec.count or 0, recipe.seed)
-            ]
+            function = find_function(spec.generator, recipe.folders)
+            return [generated_file(function, spec.count or 0, recipe.seed, pinned or ())]
         if spec.loader:
             files = loaded_files(find_function(spec.loader, recipe.folders), spec.base, store)
             if not files and not spec.optional:
