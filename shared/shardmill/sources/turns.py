@@ -79,6 +79,13 @@ def _conversation(turns: list[dict[str, Any]], file: str) -> dict[str, Any]:
         places = [_place(turn.get(column)) for turn in turns]
         if {type(place) for place in places} in ({float}, {str}):
             turns = [turns[at] for at in sorted(range(len(turns)), key=places.__getitem__)]
+        elif float in map(type, places) and _POSITION.fullmatch(column.strip().lower()):
+            odd = next(
+                turn.get(column) for turn, at in zip(turns, places, strict=True) if type(at) is not float
+            )
+            raise ShardmillError(
+                f"{file} orders its turns by `{column}`, but one has {str(odd)[:40]!r} there."
+            )
     shared = {
         key: value
         for key, value in first.items()
