@@ -10,7 +10,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.building.release import build
 from shardmill.filters.duplicates import SeenHashes
 from shardmill.lanes.held_out import HeldOutMatcher
-from shardmill.lanes.validation import ExcludedDocuments
+from shardmill.lanes.selection import _Excluded
 from shardmill.recipe.load import load_recipe
 from tests.support import chats, snapshot, texts
 
@@ -56,7 +56,7 @@ def test_copies_of_a_validation_document_leave_every_lane_unasked(leaky):
 
 
 def test_the_check_catches_a_validation_copy(leaky, monkeypatch):
-    monkeypatch.setattr(ExcludedDocuments, "apply", lambda self, part: None)
+    monkeypatch.setattr(_Excluded, "apply", lambda self, part: None)
     assert "b.u32 trains on a copy of a validation document (shard 2)" in exclusion_failures(leaky)
 
 
@@ -89,7 +89,7 @@ def test_another_sets_validation_records_stay_out_of_pretraining(two_uses):
 
 
 def test_the_check_catches_another_sets_validation_record(two_uses, monkeypatch):
-    monkeypatch.setattr(ExcludedDocuments, "apply", lambda self, part: None)
+    monkeypatch.setattr(_Excluded, "apply", lambda self, part: None)
     assert "prose.u32 trains on a validation record of another set (shard 0)" in exclusion_failures(two_uses)
 
 
@@ -218,7 +218,7 @@ def test_a_validation_record_stays_out_however_it_is_tokenized_and_linked(projec
 
 
 def test_a_check_that_keeps_failing_ends_the_build(leaky, monkeypatch):
-    monkeypatch.setattr(ExcludedDocuments, "apply", lambda self, part: None)
+    monkeypatch.setattr(_Excluded, "apply", lambda self, part: None)
     assert exclusion_failures(leaky) == exclusion_failures(leaky) != []
 
 
