@@ -47,6 +47,7 @@ sets:
     val_documents: 5000
     val_from: tail
     short_rows: 0.01
+    max_unknown: 0.05  # the original keeps UNK, and raw text has foreign scripts
 
 publish:
   license: other

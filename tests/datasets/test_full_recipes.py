@@ -32,7 +32,7 @@ def rehearse(project, hub, monkeypatch):
         served, recipe = {repo.at("main").sha for repo in hub.repos.values()}, load_recipe(name)
         outcome = build(recipe, project.settings())
         assert outcome.verdict.passed, outcome.verdict.failures()
-        assert outcome.folder == project.folder / "out" / name
+        assert outcome.folder == project.folder / "out" / f"scale-{scale}" / name
 
         lock = Lock.read(outcome.folder / LOCK_FILE)
         pins = [pin for _, pin in lock.files.values()]
@@ -155,7 +155,7 @@ def test_fruits_code_lane_samples_every_language(project, hub, monkeypatch):
     monkeypatch.setenv("SHARDMILL_SCALE", "0.001")
     fruit, mine = load_recipe("fruit"), load_recipe(project.recipe({"code": "unused"}))
     sources = {"code": fruit.sources["code"].but(piece_bytes=1024)}
-    build(mine.but(sources=sources, lanes={"code": fruit.lanes["code"]}), project.settings())
+    project.out = build(mine.but(sources=sources, lanes={"code": fruit.lanes["code"]}), project.settings()).folder
     drawn = Counter(text.split()[0] for text in project.documents("code"))
     assert sorted(drawn) == languages and drawn.total() < 30 * 80 / 3
 

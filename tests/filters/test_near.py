@@ -134,7 +134,7 @@ def test_across_lanes_and_against_validation(project, lane, whole, expected):
         "s": project.jsonl("s.jsonl", [edited(text("last"), 1), text(1), text(2), text(3)]),
         "t": project.jsonl("t.jsonl", [edited(text(1), 1), text(4), text("last")]),
     }
-    sets = {"main": {"layout": "flat", "val_tokens": 100, "dedup": whole, "mix": {"s": 0.5, "t": 0.5}}}
+    sets = {"main": {"layout": "flat", "val_tokens": 100, "val_from": "tail", "dedup": whole}}
     project.recipe(sources, lanes={"t": {"dedup": lane}}, sets=sets)
     outcome = project.build()
     assert dropped(outcome) | dropped(outcome, "t") == expected

@@ -18,7 +18,8 @@ KEPT_BY_DATATROVE = 0x2AF6F2050ED8E6F7143F654E6EBDEDDEF29B5206C77EF63D93E90EE2F2
 
 
 def build(project, records, filters, **lane):
-    project.recipe({"s": project.jsonl("s.jsonl", records)}, lanes={"s": {"filters": filters, **lane}})
+    source = {"path": project.jsonl("s.jsonl", records), "may_shrink": True}
+    project.recipe({"s": source}, lanes={"s": {"filters": filters, **lane}})
     return project.build()
 
 

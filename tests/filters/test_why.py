@@ -125,7 +125,7 @@ def test_why_explains_what_a_cut_does_to_conversations(project, shardmill):
         return {"messages": [{"role": next(roles), "content": turn} for turn in turns]}
 
     records = [chat("a", "b", "c", "x" * 200), chat("a", "b", "c", "y" * 200), chat("z" * 200, "d")]
-    sets = {"main": {"layout": "packed", "mix": {"s": 1}, "seq_len": 64, "dedup": "exact"}}
+    sets = {"main": {"layout": "packed", "mix": {"s": 1}, "seq_len": 64, "long": "cut", "dedup": "exact"}}
     project.recipe({"s": project.jsonl("s.jsonl", records)}, sets=sets)
     project.build()
     assert [each["reason"] for each in fates(shardmill, "s.jsonl", 3)] == [

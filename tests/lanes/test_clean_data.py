@@ -21,7 +21,7 @@ PROBE = (
 
 
 def flat(*lanes, **keys):
-    return {"layout": "flat", "mix": dict.fromkeys(lanes, 1 / len(lanes)), **keys}
+    return {"layout": "flat", "mix": dict.fromkeys(lanes, 1 / len(lanes)), "val_from": "tail", **keys}
 
 
 def dropped(outcome, lane, name="main"):
