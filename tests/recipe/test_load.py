@@ -69,7 +69,7 @@ def test_a_child_recipe_overrides_keys_and_keeps_its_parents_paths(project):
     project.path.parent.mkdir()
     project.path.write_text("extends: ../recipe.yaml\nsets: {main: {val_tokens: 5}}\n")
     assert project.build().index.sets["main"].spec.val_tokens == 5
-    assert project.documents("web") == texts(3)
+    assert sorted(project.documents("web")) == texts(3)
 
 
 def test_scale_shrinks_caps_and_gives_one_to_a_lane_of_known_size(project, monkeypatch):

@@ -1,14 +1,17 @@
 """Archives, workbooks, splits, and what a file's home says about it."""
 
+import datetime
 import io
 import shutil
 import tarfile
 import zipfile
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import yaml
 
+from shardmill.api.memory import records_of
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.load import load_recipe
@@ -201,6 +204,21 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
     survey = "Time,What did you like about your stay with us?\n9:00,The view.\n9:30,The quiet at night.\n"
     assert len(read("b.csv", {"b.csv": survey})) == 2
     assert len(read("c.csv", {"c.csv": "remark,2019,2020\nIt rose a little each month.,1,2\n"})) == 1
+
+
+def test_init_takes_a_workbook_and_a_headerless_table(project, shardmill):
+    for name, shown in [
+        ("qa.xlsx", "It opens at dawn."),
+        ("headerless_three.csv", "The harbour opens at dawn"),
+    ]:
+        assert shown in shardmill("init", CASES / name, "--tokenizer", "tokenizer")
+    assert "field: column_3" in (project.folder / "recipes/headerless_three.yaml").read_text()
+
+
+def test_a_duration_in_memory_is_as_in_parquet(read):
+    rows = [{"text": "It took", "time": datetime.timedelta(minutes=1, milliseconds=500)}]
+    in_memory = list(records_of(pa.Table.from_pylist(rows)))
+    assert read("a.parquet", {"a.parquet": parquet(rows)}) == in_memory == [{"text": "It took", "time": 60.5}]
 
 
 def test_an_open_quotation_mark_far_into_a_tsv(read):

@@ -53,7 +53,9 @@ def trained(request, project, shardmill):
         if request.param == "init":
             shardmill("init", name, "--tokenizer", "tokenizer", "--name", "demo", "--output", "recipe.yaml")
             recipe = yaml.safe_load(project.path.read_text())
-            sets = {"main": {"layout": "flat", "mix": dict.fromkeys(recipe["sources"], 1)}}  # with no validation
+            sets = {
+                "main": {"layout": "flat", "mix": dict.fromkeys(recipe["sources"], 1)}
+            }  # with no validation
             project.path.write_text(yaml.safe_dump(recipe | {"sets": sets}))
         else:
             project.recipe({"s": name})
@@ -140,7 +142,11 @@ def test_wikitext_is_read_as_whole_articles(desk):
 
 PARTS = st.lists(st.text("ab é中\n.", max_size=12).map(str.strip), max_size=30)
 SAVERS = st.sampled_from(
-    [str.encode, lambda s: s.replace("\n", "\r\n").encode("utf-8-sig"), lambda s: gzip.compress(s.encode("utf-16"))]
+    [
+        str.encode,
+        lambda s: s.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda s: gzip.compress(s.encode("utf-16")),
+    ]
 )
 
 
@@ -165,7 +171,9 @@ def test_fuzz_passages_join_up(desk, parts, times, save, size):
 
 @pytest.mark.parametrize("name", ["bytes", "metaspace_first", "prepend", "unigram", SMOLLM])
 def test_passages_have_the_ids_of_the_whole(desk, name):
-    encoder = TextEncoder(opened(hub_folder(name)) if "/" in name else tiny(name), Tokenizing(bos=name == "bytes"))
+    encoder = TextEncoder(
+        opened(hub_folder(name)) if "/" in name else tiny(name), Tokenizing(bos=name == "bytes")
+    )
     chinese = "港口在黎明开放，船随潮水离开。多数在中午前回来。" * 200
     for text in (book(60), book(60, 10_000), book(60).replace("\n", " "), chinese):
         passages = desk.read("a.txt", text, separator="none")
@@ -257,7 +265,9 @@ def test_a_lock_that_pins_no_separator(project, name, is_lines):
 def test_a_marker_is_stripped_only_at_a_texts_edge(project, text, keys, trained_text):
     project.recipe({"s": project.jsonl("a.jsonl", [text])}, lanes={"s": keys})
     project.build()
-    assert np.array_equal(project.ids("s"), [*(trained_text or text).encode(), *[EOS] * keys.get("eos", True)])
+    assert np.array_equal(
+        project.ids("s"), [*(trained_text or text).encode(), *[EOS] * keys.get("eos", True)]
+    )
 
 
 def test_a_separator_is_not_a_delimiter(desk):

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -30,14 +30,17 @@ class GeneratedFile(InputFile):
     seed: int
 
 
-def generated_file(
-    function: Function, count: int, seed: int, pinned: Sequence[PinnedFile] = ()
-) -> GeneratedFile:
-    for piece in (piece for pin in pinned for piece in pin.pieces[:1]):  # of a lock of format 1 or 2
-        former = with_former_key(function)
-        if piece.digest == digest(former.key, seed, piece.start, piece.start + piece.rows):
-            function = former
+def generated_file(function: Function, count: int, seed: int) -> GeneratedFile:
     return GeneratedFile("generated", count, digest(function.key, count, seed), function, seed)
+
+
+def under_pinned_key(file: GeneratedFile, pin: PinnedFile) -> GeneratedFile:
+    """Locks of formats 1 and 2 pin a generator's pieces by the key that functions had then."""
+    former = with_former_key(file.function)
+    for piece in pin.pieces[:1]:
+        if piece.digest == digest(former.key, file.seed, piece.start, piece.start + piece.rows):
+            return generated_file(former, file.size, file.seed)
+    return file
 
 
 class Generated(Format):

@@ -32,7 +32,7 @@ def list_source(
     try:
         if spec.generator:
             function = find_function(spec.generator, recipe.folders)
-            return [generated_file(function, spec.count or 0, recipe.seed, pinned or ())]
+            return [generated_file(function, spec.count or 0, recipe.seed)]
         if spec.loader:
             files = loaded_files(find_function(spec.loader, recipe.folders), spec.base, store)
             if not files and not spec.optional:

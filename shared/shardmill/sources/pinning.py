@@ -11,6 +11,7 @@ from shardmill.base.lock import Lock, PinnedFile, PinnedPiece
 from shardmill.base.notices import Notices
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading, SourceSpec
+from shardmill.sources.computed import GeneratedFile, under_pinned_key
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named, is_cheap_to_cut
 from shardmill.sources.formats.base import PieceRange
@@ -186,6 +187,8 @@ def _renamed(pin: PinnedFile, file: InputFile) -> PinnedFile:
 def _as_pinned(file: InputFile, history: History, locked: bool = False) -> InputFile:
     if not history:
         return file
+    if isinstance(file, GeneratedFile):
+        return under_pinned_key(file, history[0])
     if detected := next((pin.detected for pin in history if "start" in pin.detected), None):
         file = replace(file, detected=tuple(detected.items()))
     elif locked and _was_read_by_line(history[0]):
