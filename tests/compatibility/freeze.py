@@ -114,15 +114,24 @@ def freeze(name, scratch):
     shutil.copytree(folder, copy)
     with StandInHub(), mock.patch.dict(os.environ, SHARDMILL_FROZEN_URL=(folder / "published").as_uri()):
         surface.run(program, folder, "publish recipe.yaml")
+
+    def command(line):
+        # With the store at hand, `inspect` of 94b73b5 fails on a dropped Parquet record.
+        with mock.patch.dict(os.environ, {"SHARDMILL_HOME": "none"} if line.startswith("inspect") else {}):
+            return surface.run(program, copy, line)
+
     with StandInHub():
         described = {
             "readers": readers,
-            "json": surface.printed_keys(lambda line: surface.run(program, copy, line)),
-            "flags": surface.flags(lambda line: surface.run(program, copy, line)),
+            "json": surface.printed_keys(command),
+            "flags": surface.flags(command),
             "dagster": surface.dagster_names(copy),
             "recipe": surface.recipe_keys(json.loads(next(checkout.glob("shared/**/recipe.schema.json")).read_text())),
         }
     (folder / "surface.json").write_text(json.dumps(described, indent=1))
+    for note in folder.glob(".shardmill/*/notes/*/*"):
+        if os.fsencode(scratch) in note.read_bytes():  # where `inspect` finds a source on this machine
+            note.unlink()
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz"), "w:xz") as archive:
         archive.add(folder, ".", filter=lambda entry: None if "__pycache__" in entry.name else entry)
 

@@ -102,3 +102,18 @@ def test_every_recipe_key_and_dagster_name_is_still_there(frozen):
         set(frozen.surface["recipe"]) - set(surface.recipe_keys(json.loads(SCHEMA_FILE.read_text()))) == set()
     )
     assert {re.sub("^shared ", "shardmill ", name) for name in frozen.surface["dagster"]} - set(surface.dagster_names(frozen.project.folder)) == set()
+
+
+def test_a_published_copy_fetches_and_takes_a_new_publish(frozen):
+    if not (published := frozen.project.folder / "published").is_dir():
+        pytest.skip("this release could not publish to a URL")
+    before, fetched = frozen.shards(), frozen.project.folder / "fetched"
+    frozen.cli("fetch", published.as_uri(), fetched)
+    assert {name: data for name, data in before.items() if "code" not in name}.items() <= snapshot(fetched).items()
+    recipe = frozen.project.path.read_text()
+    frozen.project.path.write_text(recipe.replace("repo: someone/frozen", f"url: '{published.as_uri()}'"))
+    frozen.project.jsonl("data/notes/3.jsonl", texts(50, "later"))
+    frozen.command("build recipe.yaml")
+    frozen.command("publish recipe.yaml")
+    frozen.cli("fetch", published.as_uri(), fetched)
+    assert snapshot(fetched)["flat/notes.u32"] == frozen.shards()["flat/notes.u32"] != before["flat/notes.u32"]

@@ -13,7 +13,6 @@ from shardmill.tokenizing import load_tokenizer
 
 FINDINGS_SHOWN = 10
 EXAMPLES_SHOWN = 5
-INLINE_HINT = "the template cannot express some conversations. `unsupported: inline` on the lane keeps them."
 
 
 def show_sets(index: Index) -> None:
@@ -23,8 +22,6 @@ def show_sets(index: Index) -> None:
         for lane_name, lane in record.lanes.items():
             for example in () if lane.link else lane.account.examples[:EXAMPLES_SHOWN]:
                 show(f"  {lane_name}: dropped {example.where}: {example.reason.replace('_', ' ')}", "yellow")
-            if not lane.link and any(reason.startswith("template_lacks") for reason in lane.account.dropped):
-                show(f"  {lane_name}: {INLINE_HINT}", "yellow")
         show()
     for notice in index.notices():
         show(f"Warning: {notice}", "yellow")

@@ -108,10 +108,10 @@ def test_what_a_template_leaves_out_reaches_the_report(project):
     thinking = {"role": "assistant", "content": "Yes.", "reasoning_content": "Let me see."}
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
     rows = [{"messages": [{"role": "user", "content": "Well?"}, reply]} for reply in (thinking, calling)]
-    project.recipe({"talk": project.jsonl("talk.jsonl", rows)})
+    project.recipe({"talk": project.jsonl("talk.jsonl", rows)}, lanes={"talk": {"unsupported": "drop"}})
     shown = project.cli("build", "recipe.yaml").stdout
     assert "flagged: 1 template omits reasoning" in shown
-    assert "1 template lacks tool calls" in shown and "`unsupported: inline`" in shown
+    assert "1 template lacks tool calls" in shown
 
 
 def per_shard_project(project, files):

@@ -32,7 +32,7 @@ def test_shares_are_exact_from_a_million_tokens_and_close_in_every_shard(packing
     packing.jsonl("long.jsonl", [packing.chat(rng.randint(700, 2400), n) for n in range(600)])
     packing.jsonl("wiki.jsonl", texts(300, words=800))
     packing.jsonl("rare.jsonl", [packing.chat(rng.randint(100, 900), n) for n in range(100)])
-    outcome = packing.pack(mix, seq_len=2049, rows=500, rows_per_shard=125, unit=unit)
+    outcome = packing.pack(mix, seq_len=2049, rows=500, rows_per_shard=125, unit=unit, long="cut")
     spans = packing.spans()
     assert sum(len(span.ids) for span in spans) > 1_000_000
     assert worst_error(spans, unit, mix) <= 0.001
@@ -114,7 +114,9 @@ def test_effort_counts_conversations_by_their_reasoning(packing):
     for record, length in zip(records[1:], [10, 20, 1500], strict=True):
         record["messages"][1]["reasoning_content"] = "r" * length
     packing.jsonl("a.jsonl", records)
-    packing.pack({"a": 1}, seq_len=2049)
+    sets = {"sft": {"layout": "packed", "seq_len": 2049}}
+    packing.recipe({"a": "a.jsonl"}, lanes={"a": {"unsupported": "inline"}}, sets=sets)
+    packing.build()
     assert packing.json()["effort"] == {"a": {"none": 1, "low": 2, "medium": 1, "high": 0}}
 
 
@@ -147,6 +149,7 @@ def test_any_mix_passes_its_checks_and_fewer_rows_keep_full_shards(
     keys |= {
         "mix": {f"s{n}": lane[1] / total for n, lane in enumerate(lanes)},
         "source": {"piece_bytes": 1024},
+        "long": "cut",
     }
     packing.pack(**keys)
     before, rows = packing.files(), max(1, round(part * packing.json()["rows"]))

@@ -39,7 +39,7 @@ def test_100_conversations_of_500_tokens_make_25_rows(packing, rows):
 
 def test_a_prompt_longer_than_a_row_is_dropped_and_counted(packing):
     packing.jsonl("a.jsonl", [packing.chat(43, reply=2), packing.chat(24, reply=2)])
-    packing.pack({"a": 1}, seq_len=32)
+    packing.pack({"a": 1}, seq_len=32, long="cut")
     assert packing.account("a")["dropped"] == {"longer_than_row": 1}
     assert [sum(span.mask) for span in packing.spans()] == [3]
 
@@ -49,13 +49,13 @@ def test_a_lane_with_nothing_that_fits_is_refused(packing):
     with pytest.raises(
         ShardmillError, match=r"`a` has no document .* rows of 16. Dropped: 1 longer than row"
     ):
-        packing.pack({"a": 1}, seq_len=16)
+        packing.pack({"a": 1}, seq_len=16, long="cut")
 
 
 @pytest.mark.parametrize(("seq_len", "kept"), [(89, 89), (88, 59), (59, 59), (58, 29), (29, 29)])
 def test_a_long_conversation_is_cut_after_its_last_whole_reply(packing, seq_len, kept):
     packing.jsonl("a.jsonl", [{"messages": packing.chat(30)["messages"] * 3}])
-    packing.pack({"a": 1}, seq_len=seq_len)
+    packing.pack({"a": 1}, seq_len=seq_len, long="cut")
     (span,) = packing.spans()
     assert (len(span.ids), span.ids[-1], span.mask[-1], span.flags) == (kept, IM_END, 1, UNFINISHED)
     assert packing.account("a")["cut"] == {"longer_than_row": 90 - kept}

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+from shardmill.base.errors import ShardmillError
 from shardmill.base.workers import open_workers
 from shardmill.checks.release import check_release
 from shardmill.layouts.rows.checks import plausible
@@ -153,12 +154,12 @@ def test_the_short_row_bound_is_tight_at_full_size():
     assert (plausible(0, 9, 0), plausible(1, 9, 0), plausible(8, 9, 1)) == (True, False, False)
 
 
-def test_text_that_the_tokenizer_does_not_know_is_a_warning_and_shows_in_the_card(tmp_path, model_with_mask):
-    outcome = built(tmp_path, model_with_mask, [f"river ទន្លេ {n}" for n in range(90)], short_rows=0)
-    (warning,) = outcome.verdict.select()
+def test_text_that_the_tokenizer_does_not_know_stops_a_build_and_shows_in_the_card(tmp_path, model_with_mask):
+    documents = [f"river ទន្លេ {n}" for n in range(90)]
+    with pytest.raises(ShardmillError, match=r"`b` is 1\d.\d% UNK.*max_unknown"):
+        built(tmp_path, model_with_mask, documents, val_documents=0)
+    outcome = built(tmp_path, model_with_mask, documents, short_rows=0, val_documents=0, max_unknown=0.2)
     rate = (np.load(outcome.folder / "train_0001.npy") == UNK).mean()
-    assert warning.warning
-    assert f"{rate:.1%} UNK in `b`" in warning.message
     assert f" | {rate:.3%} |" in (outcome.folder / "README.md").read_text()
 
 

@@ -99,7 +99,7 @@ def test_short_rows_are_uniform_and_depend_only_on_seed_and_position():
 
 def test_validation_is_the_first_lanes_last_documents_packed_apart(project):
     sources = {name: project.jsonl(f"{name}.jsonl", texts(60, name)) for name in "ab"}
-    rows_recipe(project, sources, val_documents=20, short_rows=0.5)
+    rows_recipe(project, sources, val_documents=20, val_from="tail", short_rows=0.5)
     outcome = project.build()
     held = np.concatenate(load(project, "val_*.npy")).ravel().tolist()
     wanted = stream(texts(60, "a")[-20:])
@@ -227,7 +227,7 @@ def test_ids_must_fit_uint16(project, highest):
     ("records", "keys", "message"),
     [
         (chats(9), {}, "`a` holds conversations"),
-        (texts(9), {"val_documents": 10}, "has 9 documents"),
+        (texts(9), {"val_documents": 10}, "which has 9"),
         (texts(9), {"val_documents": 9}, "no lane fills one training row"),
         (texts(50), {"val_documents": 1, "seq_len": 200}, "do not fill one row"),
         (texts(9), {"lanes": ["a", "a"]}, "lists `a` twice"),
