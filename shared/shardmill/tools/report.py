@@ -57,6 +57,8 @@ def show_outcome(outcome: Outcome, seconds: float) -> None:
     show_sets(outcome.index)
     show_verdict(outcome.verdict)
     show()
+    for edit in outcome.edits:
+        show(f"Recipe, {edit}.")
     for change in outcome.changes:
         show(change, "yellow" if change.startswith("Warning: ") else None)
     folder, reused = os.path.relpath(outcome.folder), sum(work.reused for work in outcome.work.values())
