@@ -206,13 +206,10 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
     assert len(read("c.csv", {"c.csv": "remark,2019,2020\nIt rose a little each month.,1,2\n"})) == 1
 
 
-def test_init_takes_a_workbook_and_a_headerless_table(project, shardmill):
-    for name, shown in [
-        ("qa.xlsx", "It opens at dawn."),
-        ("headerless_three.csv", "The harbour opens at dawn"),
-    ]:
-        assert shown in shardmill("init", CASES / name, "--tokenizer", "tokenizer")
-    assert "field: column_3" in (project.folder / "recipes/headerless_three.yaml").read_text()
+def test_init_takes_a_workbook_and_asks_for_a_headerless_tables_column(shardmill):
+    assert "It opens at dawn." in shardmill("init", CASES / "qa.xlsx", "--tokenizer", "tokenizer")
+    with pytest.raises(ShardmillError, match=r"has no header row.*--field column_3"):
+        shardmill("init", CASES / "headerless_three.csv", "--tokenizer", "tokenizer")
 
 
 def test_a_duration_in_memory_is_as_in_parquet(read):
