@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from shardmill.base.errors import ShardmillError
 
 if TYPE_CHECKING:
-    from shardmill.api import build, publish, verify
+    from shardmill.api import build, log, publish, rollback, verify
     from shardmill.reader import open_set
 
-__all__ = ["ShardmillError", "build", "open_set", "publish", "verify"]
+__all__ = ["ShardmillError", "build", "log", "open_set", "publish", "rollback", "verify"]
 __version__ = "0.2.0"
 
 # Loaded on first use, since start-up is much of a small build.
-_HOMES = {"open_set": "shardmill.reader"} | dict.fromkeys(["build", "publish", "verify"], "shardmill.api")
+_HOMES = {"open_set": "shardmill.reader"} | dict.fromkeys(["build", "log", "publish", "rollback", "verify"], "shardmill.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -66,6 +66,13 @@ def scratch(release, tmp_path_factory):
     return shutil.copytree(release, tmp_path_factory.mktemp("scratch") / "copy")
 
 
+def in_streams(monkeypatch, streams=4, chunk_slots=1000):
+    """Gives small sets the order of large ones."""
+    monkeypatch.setattr("shardmill.reader.pools.SMALL", 0)
+    monkeypatch.setattr("shardmill.reader.pools.CHUNK_SLOTS", chunk_slots)
+    monkeypatch.setattr("shardmill.reader.pools.Pool.streams", (streams, streams))
+
+
 def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)

@@ -13,7 +13,8 @@ from shardmill.layouts.shards import SPAN
 from shardmill.reader import contents, open_set
 from shardmill.reader import opening as indexed
 from shardmill.release.index import INDEX_FILE, Index
-from tests.reader.releases import LAYOUTS, damage_bytes, damage_json, edit_json, restored
+from shardmill.release.manifest import MANIFEST_FILE
+from tests.reader.releases import LAYOUTS, damage_bytes, damage_json, edit_json, list_hashes, restored
 from tests.support import EOS
 
 
@@ -41,6 +42,7 @@ def test_a_set_is_found_by_folder_or_name(release, monkeypatch):
 def test_a_path_that_leaves_the_release_is_refused(copy, path):
     shutil.copy(copy / "rows/train_0000.npy", copy.parent / "outside.npy")
     edit_json(copy / INDEX_FILE, lambda index: index["sets"]["rows"]["shards"][0]["files"].update(ids=path))
+    list_hashes(copy)
     with pytest.raises(ShardmillError, match="not a plain path inside"):
         open_set(copy / "rows")
 
@@ -50,6 +52,9 @@ def test_a_cut_file_and_a_newer_format_are_refused(copy):
     with pytest.raises(ShardmillError, match=r"prose\.u32 has 8 bytes"):
         open_set(copy / "flat")
     edit_json(copy / INDEX_FILE, lambda index: index.update(format=99))
+    with pytest.raises(ShardmillError, match=r"shardmill\.json is damaged"):
+        open_set(copy / "rows")
+    list_hashes(copy)
     with pytest.raises(ShardmillError, match="newer Shardmill"):
         open_set(copy / "rows")
 
@@ -99,8 +104,9 @@ def read_everything(root):
 
 @given(st.data())
 def test_fuzz_the_index(scratch, data):
-    with restored(scratch / INDEX_FILE):
+    with restored(scratch / INDEX_FILE, scratch / MANIFEST_FILE):
         damage_json(data, scratch / INDEX_FILE)
+        list_hashes(scratch)
         read_everything(scratch)
 
 
@@ -109,6 +115,7 @@ def test_fuzz_the_arrays(scratch, data):
     path = data.draw(
         st.sampled_from(sorted(p for layout in LAYOUTS for p in (scratch / layout).rglob("*.*")))
     )
-    with restored(path):
+    with restored(path, scratch / MANIFEST_FILE):
         damage_bytes(data, path)
+        list_hashes(scratch)  # or no damaged file would be parsed
         read_everything(scratch)

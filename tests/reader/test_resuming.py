@@ -3,8 +3,10 @@
 import itertools
 import json
 import pickle
+import queue
 import subprocess
 import sys
+import threading
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +18,8 @@ from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
 from shardmill.reader import files, open_set
-from shardmill.reader.contents import count_below
-from shardmill.reader.sampling import interleave, keys_of, permuted
-from tests.reader.releases import LAYOUTS, stored_rows, three_sets
+from shardmill.reader.sampling import Ranges, interleave, keys_of, permuted, spread, spread_by_lane
+from tests.reader.releases import LAYOUTS, PAD, stored_rows, three_sets
 from tests.support import ROOT, texts
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,10 +82,9 @@ def test_a_far_step_is_reached_without_replay(release, layout):
 @given(world_size=st.integers(1, 7), seed=st.integers(-(2**63), 2**64 - 1))
 def test_ranks_divide_every_epoch(release, layout, pattern, world_size, seed):
     ids, data = stored_rows(release / layout, pattern)[0].astype(np.int64), open_set(release / layout)
-    ranks = [next(data.batches(len(ids), seed, rank, world_size, shift=False)) for rank in range(world_size)]
-    in_turn = np.stack([batch["input_ids"] for batch in ranks], axis=1).reshape(world_size, *ids.shape)
-    for epoch in in_turn:
-        assert Counter(map(bytes, epoch)) == Counter(map(bytes, ids))
+    ranks = [data.batches(3, seed, rank, world_size, shift=False, epochs=2) for rank in range(world_size)]
+    rows = [row for batches in ranks for batch in batches for row in batch["input_ids"] if (row != PAD).any()]
+    assert Counter(map(bytes, rows)) == Counter(map(bytes, [*ids, *ids]))
 
 
 @every_layout
@@ -99,12 +99,14 @@ def test_loader_workers_take_turns(release, layout, monkeypatch):
         assert take(own, 3) == whole[worker.id :: 3]
 
 
-def test_a_loop_s_own_count_is_not_added_twice(release):
-    source = open_set(release / "rows").batches(2, start_step=5)
-    take(source, 10)
-    assert source.state_dict()["step"] == source.state_dict(10)["step"] == 15
-    pickle.dumps(source)  # for a worker, which starts where the loop stopped
-    assert source.state_dict(10)["step"] == 25
+def test_a_count_is_from_where_the_batches_began_however_far_they_were_read(release):
+    source, ahead = open_set(release / "rows").batches(2, start_step=5), queue.Queue()
+    thread = threading.Thread(target=lambda: [ahead.put(batch) for batch in itertools.islice(source, 102)])
+    thread.start()
+    thread.join()
+    assert [source.state_dict(*count)["step"] for count in [(), (100,), (102,)]] == [107, 105, 107]
+    source.load_state_dict(source.state_dict(100))
+    assert take(source, 2) == take(list(ahead.queue)[100:], 2) and source.state_dict(1)["step"] == 106
 
 
 def test_an_open_set_outlives_its_release_or_fails_clearly(project, monkeypatch):
@@ -162,7 +164,19 @@ def test_lanes_get_their_share_and_count_their_own_draws(weights, first):
         assert (np.diff(own) == 1).all() and (first or not own[:1].any())
 
 
-@given(st.lists(st.integers(0, 50)).map(sorted))
-def test_the_search_agrees_with_numpy(column):
-    column, values = np.array(column, int), np.arange(-1, 53)
-    assert np.array_equal(count_below(column, values), np.searchsorted(column, values))
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=9).filter(sum), st.sampled_from([1, 2**33]))
+def test_lanes_that_are_counted_get_exactly_their_counts(counts, scale):
+    counts = [count * scale for count in counts]
+    draws = np.arange(max(0, sum(counts) - 400), sum(counts))
+    lanes, earlier = spread(counts, draws)
+    for lane, before in enumerate(spread_by_lane(counts, int(draws[0]))):
+        assert earlier[lanes == lane].tolist() == list(range(before, counts[lane]))
+
+
+@given(*[st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)] * 2)
+def test_ranges_agree_with_sets(first, second):
+    (a, b), numbers = (Ranges(*np.array(each, int).reshape(-1, 2).T) for each in (first, second)), np.arange(32)
+    x, y = ({n for start, stop in each for n in range(start, stop)} for each in (first, second))
+    for ranges, wanted in [(a - b, x - y), (a | b, x | y), (Ranges.parse(a.text()), x)]:
+        assert ranges.at(np.arange(ranges.size)).tolist() == sorted(wanted)
+        assert ranges.below(numbers).tolist() == [sum(n < limit for n in wanted) for limit in numbers]

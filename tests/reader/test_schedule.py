@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
 from shardmill.reader import open_set
+from tests.reader.releases import in_streams
 from tests.reader.test_resuming import take
 from tests.support import Project, chats, texts
 
@@ -182,12 +182,11 @@ def run(versions, layout, phases):
                 None if stage[2] is None else {"talk": 1, "again" if name == "anneal" else "prose": stage[2]}
             )
         data, ranks = open_set(versions[version], name), []
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            for rank in range(phase["world_size"]):
-                sizes = {"rank": rank, "world_size": phase["world_size"], "after": state if stage else None}
-                ranks.append(data.batches(phase["batch_size"], **sizes, **keys))
-                if state and not stage:
-                    ranks[-1].load_state_dict(state)
+        for rank in range(phase["world_size"]):
+            sizes = {"rank": rank, "world_size": phase["world_size"], "after": state if stage else None}
+            ranks.append(data.batches(phase["batch_size"], **sizes, **keys))
+            if state and not stage:
+                ranks[-1].load_state_dict(state)
         first = saved(ranks[0])["step"]
         assert first == (state["step"] if state and not stage else 0)
         steps = {first + step: [next(each) for each in ranks] for step in range(phase["steps"])}
@@ -198,7 +197,9 @@ def run(versions, layout, phases):
 
 @pytest.fixture
 def short_plans(monkeypatch):
+    """And streams, as a large set has."""
     monkeypatch.setattr("shardmill.reader.batches.PLANNED", 16)
+    in_streams(monkeypatch)
 
 
 every_layout = pytest.mark.parametrize("layout", ["flat", "packed", "rows"])
@@ -209,6 +210,8 @@ def test_fuzz_no_change_repeats_or_skips_a_window(versions, layout, short_plans)
     @given(PHASES)
     def check(phases):
         oracle = Oracle()
+        if layout == "packed":  # a refresh makes other rows, so `test_rewrites` follows the tokens instead
+            phases = [phase | {"refresh": False} for phase in phases]
         for folder, name, _, steps in run(versions, layout, phases):
             oracle.open(folder, name)
             oracle.read([])
@@ -258,7 +261,7 @@ def test_fuzz_a_trace_agrees_with_the_batches_in_both_directions(versions, layou
 CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 
-@pytest.mark.parametrize("name", ["flat", "rows"])
+@pytest.mark.parametrize("name", ["flat", "packed", "rows"])
 def test_other_sizes_keep_the_order_of_an_unbroken_run(versions, name):
     data = open_set(versions[0], name)
     whole, state = windows_of(next(data.batches(300, 5))), data.batches(3, 5, 1, 2).state_dict(7)
@@ -302,27 +305,12 @@ def test_a_file_for_each_shard_gives_the_same_batches(versions):
     assert one.batches(9).state_dict() == apart.batches(9).state_dict()
 
 
-def test_a_set_of_one_packed_shard_is_known_by_its_lock(project):
-    sets = {"main": {"layout": "packed", "seq_len": 300, "mix": {"talk": 1}}}
-    project.recipe({"talk": {"path": project.jsonl("talk.jsonl", chats(30))}}, sets=sets)
-    project.build()
-    state = open_set(project.out).batches(2).state_dict(3)
-    project.jsonl("talk.jsonl", chats(9, "later"), "a")
-    project.build()
-    with pytest.warns(UserWarning, match="packed the set's last shard anew"):
-        open_set(project.out).batches(2).load_state_dict(state)
-    project.jsonl("talk.jsonl", chats(50, "other"))
-    project.build()
-    with pytest.raises(ShardmillError, match="more than appended data"):
-        open_set(project.out).batches(2).load_state_dict(state)
-
-
 def test_what_cannot_go_on_is_refused(versions, release):
     state, data = open_set(versions[1], "flat").batches(2).state_dict(4), open_set(versions[1], "flat")
     for attempt, message in [
         (
-            lambda: open_set(versions[0], "flat").batches(2).load_state_dict(state),
-            "lane 'prose' does not begin",
+            lambda: open_set(versions[0], "flat").batches(2, 1).load_state_dict(state),
+            "seed=0, not 1",
         ),
         (lambda: open_set(release, "flat").batches(2, seq_len=SEQ_LEN, after=state), "same `val_tokens`"),
         (lambda: open_set(versions[1], "anneal").batches(2).load_state_dict(state), "as `after`"),

@@ -108,8 +108,8 @@ def test_mistakes_are_refused(release, shardmill, arguments, message):
 
 
 def test_a_url_or_a_folder_without_a_lock_gets_the_next_step(copy, shardmill):
-    with pytest.raises(ShardmillError, match="shardmill fetch URL") as refusal:
-        shardmill("trace", "s3://key:secret@bucket/x", "--step", 0, "--batch-size", 1)
+    with pytest.raises(ShardmillError, match="does not know its protocol") as refusal:
+        shardmill("trace", "nosuch://key:secret@bucket/x", "--step", 0, "--batch-size", 1)
     assert "secret" not in str(refusal.value)
     (copy / LOCK_FILE).unlink()
     with pytest.raises(ShardmillError, match="Tracing needs"):

@@ -19,7 +19,7 @@ from shardmill.reader.trace import Document
 
 
 def trace(
-    folder: Annotated[str, typer.Argument(help="A set's folder, or a release.")],
+    folder: Annotated[str, typer.Argument(help="A set's folder, or a release's folder or URL.")],
     step: Annotated[
         int | None, typer.Option(min=0, help="Show this step's documents. The first is 0.")
     ] = None,
@@ -44,6 +44,9 @@ def trace(
     set_name: Annotated[
         str | None, typer.Option("--set", metavar="NAME", help="The set, where the folder has several.")
     ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="At a URL, the release that the run read.", show_default="the newest")
+    ] = None,
     rank: Annotated[int | None, typer.Option(min=0, help="Show only this rank.")] = None,
     until: Annotated[
         int | None,
@@ -58,7 +61,8 @@ def trace(
         raise ShardmillError("--until goes with --record.")
     options = {"batch_size": batch_size, "world_size": world_size, "seed": seed, "seq_len": seq_len}
     given = {key: value for key, value in options.items() if value is not None}
-    batches = _batches(open_set(folder, set_name), given | ({"shift": False} if no_shift else {}), state)
+    data = open_set(folder, set_name, revision=revision)
+    batches = _batches(data, given | ({"shift": False} if no_shift else {}), state)
     if step is not None:
         documents = batches.trace(step, rank)
     elif found := re.fullmatch(r"(.+):(\d{1,18})", record or "", re.DOTALL):

@@ -8,8 +8,9 @@ from typing import Any
 
 from shardmill.base.errors import ShardmillError
 from shardmill.reader.batches import Batches
+from shardmill.reader.files import whole_number
 from shardmill.reader.layouts import Layout
-from shardmill.reader.opening import read_indexed, read_original
+from shardmill.reader.opening import read_local, read_set
 from shardmill.reader.state import first_phase
 
 __all__ = ["Batches", "OpenSet", "open_set"]
@@ -30,6 +31,11 @@ class OpenSet:
         """Every id is below this. None for a folder with no index."""
         return self._contents.vocab_size
 
+    @property
+    def revision(self) -> str | None:
+        """What pins this release at its URL: a commit on the Hub, elsewhere its digest. None for a folder."""
+        return self._contents.files.revision
+
     def batches(
         self,
         batch_size: int,
@@ -38,13 +44,14 @@ class OpenSet:
         world_size: int = 1,
         start_step: int = 0,
         *,
+        epochs: int | None = None,
         seq_len: int | None = None,
         shift: bool = True,
         weights: Mapping[str, float] | None = None,
         after: Mapping[str, Any] | None = None,
         cu_seqlens: bool = False,
     ) -> Batches:
-        """One rank's training batches, epoch after epoch.
+        """One rank's training batches, for so many `epochs` or without end.
 
         `seq_len` is the window of a `flat` set, and `weights` replace its own. With `shift=False` the targets
         equal the inputs. `after` is the last state of an earlier stage, which this one goes on from.
@@ -52,7 +59,7 @@ class OpenSet:
         """
         pools = self._contents.training(seq_len, bool(shift), weights)
         phase = first_phase(batch_size, world_size, seed, pools)
-        return Batches(self._contents, pools, phase, rank, shift, cu_seqlens, start_step, after)
+        return Batches(self._contents, pools, phase, rank, shift, cu_seqlens, epochs, start_step, after)
 
     def validation(
         self,
@@ -64,25 +71,53 @@ class OpenSet:
         shift: bool = True,
         lane: str | None = None,
         cu_seqlens: bool = False,
+        even: bool = False,
     ) -> Batches:
-        """One rank's part of the validation split, once and in order. `lane` picks one lane of a `flat` set."""
+        """One rank's part of the validation split, once and in order. `lane` picks one lane.
+
+        With `even`, a rank that would have a batch fewer than the others gets a row of padding.
+        """
         pools = [self._contents.validation(seq_len, bool(shift), lane)]
         phase = first_phase(batch_size, world_size, 0, pools)
-        return Batches(self._contents, pools, phase, rank, shift, cu_seqlens)
+        return Batches(self._contents, pools, phase, rank, shift, cu_seqlens, 1, even=even)
 
 
 def open_set(
-    folder: str | os.PathLike[str], name: str | None = None, *, eos_id: int | None = None
+    folder: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    eos_id: int | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_limit: int | None = None,
+    revision: str | None = None,
 ) -> OpenSet:
-    """Opens the set in `folder`, or the set `name` of the release there.
+    """Opens the set in `folder`, or the set `name` of the release there. `folder` may be a release's URL.
 
-    `eos_id` marks the ends of documents in a folder that has no index, and so stores no boundaries.
+    What is downloaded goes to the folder `cache`, which stays under `cache_limit` bytes. `revision` is another release
+    than the newest. `eos_id` marks the ends of documents in a folder that has no index, and so stores no boundaries.
     """
-    refuse_url(folder)
-    path = Path(os.path.realpath(folder))
-    if not path.is_dir():
-        raise ShardmillError(f"{os.fspath(folder)} is not a folder.")
-    return OpenSet(read_indexed(path, name) or read_original(path, name, eos_id))
+    if not looks_like_url(folder):
+        if revision is not None:
+            raise ShardmillError("`revision` goes with a URL. A folder holds one release.")
+        return OpenSet(read_local(folder, name, eos_id))
+    # Imported here, since HTTP and TLS would add to the start of every command.
+    from shardmill.reader.cache import DEFAULT_LIMIT, Cache, default_folder
+    from shardmill.reader.remote import RemoteFiles
+
+    if not isinstance(folder, str) or "://" not in folder:
+        raise ShardmillError(
+            "Give a URL as a string, such as 's3://bucket/name'. A `Path` drops one of its slashes."
+        )
+    if isinstance(cache_limit, float) and cache_limit.is_integer():  # as in 50e9
+        cache_limit = int(cache_limit)
+    limit = DEFAULT_LIMIT if cache_limit is None else whole_number("cache_limit", cache_limit, 1, 1 << 60)
+    if cache is not None and looks_like_url(cache):
+        raise ShardmillError("`cache` must be a local folder, and cannot be a URL.")
+    place = default_folder() if cache is None else Path(cache).expanduser().absolute()
+    files = RemoteFiles(folder, revision, Cache(place, limit))
+    contents = read_set(files, files.index(), Path(), name)
+    assert contents
+    return OpenSet(contents)
 
 
 def looks_like_url(path: str | os.PathLike[str]) -> bool:

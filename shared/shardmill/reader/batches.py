@@ -1,32 +1,36 @@
 """One rank's batches. A batch depends only on its step, so any of them can be made first."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.arrays import Batch, arrange, look_up, sequence_lengths
+from shardmill.reader.ahead import Ahead, least_cache
+from shardmill.reader.arrays import Batch, arrange, sequence_lengths
+from shardmill.reader.cache import too_small
 from shardmill.reader.files import MISSHAPEN, whole_number
 from shardmill.reader.layouts import Layout
-from shardmill.reader.loaders import STATEFUL, Taken, caller, loader_worker, unwrapped
+from shardmill.reader.loaders import loader_worker, unwrapped
+from shardmill.reader.phases import DRAWS, Phase
 from shardmill.reader.pools import Pool, Validation
-from shardmill.reader.schedule import DRAWS, Phase, Schedule
-from shardmill.reader.state import (
-    NOT_A_STATE,
-    OTHER_DATA,
-    STATE_FORMAT,
-    History,
-    first_phase,
-    history_of,
-    marks_of,
-)
+from shardmill.reader.schedule import Drawn, Schedule
+from shardmill.reader.state import NOT_A_STATE, STATE_FORMAT, History, resume
 from shardmill.reader.trace import Document, Tracer
 
 if TYPE_CHECKING:
     from shardmill.reader.hugging_face import TransformersBatches
 
-PLANNED = 1 << 13  # windows that are chosen at once, to spread numpy's cost for each call
+# The windows of all ranks that are chosen at once, to spread numpy's cost for each call, and the most slots in them.
+PLANNED, PLANNED_SLOTS = 1 << 14, 1 << 24
+
+
+class Plan(NamedTuple):
+    """One rank's windows in some steps."""
+
+    drawn: Drawn
+    windows: np.ndarray  # as `arrange` takes them
+    bounds: list[int]  # where each step's begin
 
 
 class Batches:
@@ -42,84 +46,90 @@ class Batches:
         rank: int,
         shift: bool,
         cu_seqlens: bool,
+        epochs: int | None,
         step: int = 0,
         after: Mapping[str, Any] | None = None,
+        even: bool = True,
     ) -> None:
         self._contents, self._pools, self._shift, self._cu_seqlens = contents, pools, bool(shift), cu_seqlens
         self._rank = whole_number("rank", rank, 0, phase.world_size - 1)
-        self._count = pools[0].size if isinstance(pools[0], Validation) else None
-        step = whole_number("start_step", step, 0, DRAWS // (phase.batch_size * phase.world_size) - 1)
-        self._go_to(History([phase], {}), step)
+        self._epochs = None if epochs is None else whole_number("epochs", epochs, 1, 1 << 20)
+        self._validating, self._even = isinstance(pools[0], Validation), even
+        step = whole_number("start_step", step, 0, DRAWS // phase.global_size - 1)
+        if (limit := contents.files.cache_limit) and limit < (
+            least := least_cache(contents, pools, phase.world_size)
+        ):
+            raise too_small(limit, least)
+        self._begin(History([phase], {}, {}), step)
         if after is not None:
-            self._load(after, new_stage=True)
-            self._step = step
+            self._begin(self._resumed(after, new_stage=True)[0], step)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": {}, "_ahead": None}
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        return self._batch(self._advance())
+        return self._batch(self._advance(), self._shift)
 
     def __len__(self) -> int:
         """The batches that are left."""
-        self._taken.handed_over()
-        return self._left()
+        phase, end = self._phase, self._end - (0 if self._even else self._rank)
+        return max(0, phase.step - (phase.draw - end) // phase.global_size - self._step)
 
     def __getitem__(self, ahead: int) -> Batch:
-        self._taken.handed_over()
-        if not 0 <= ahead < self._left():
+        if not 0 <= ahead < len(self):
             raise IndexError(ahead)
-        return self._batch(self._windows(ahead))
+        self._indexed = True
+        return self._batch(self._step + ahead, self._shift)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Plain values for a checkpoint, equal on every rank.
 
-        Under a DataLoader, which reads ahead and may not advance this object, pass the batches taken from it.
+        Behind anything that reads ahead, such as a DataLoader, pass the batches that were trained since these were
+        made or last loaded.
         """
-        step = self._step
-        if consumed is not None:
-            step += whole_number("consumed", consumed, 0) - self._taken.among(consumed)
-        if not self._saved:
-            self._saved = History(self._history.phases, self._history.marks | marks_of(self._pools)).text()
+        step = self._step if consumed is None else self._start[1] + whole_number("consumed", consumed, 0)
+        self._saved = self._saved or self._history.text(self._pools, self._end)
         # Such a state means something only beside the loader's own count, or the other workers' states.
-        partial = bool(loader_worker() or (caller(STATEFUL) and not self._taken.by_loader))
+        partial = consumed is None and bool(self._indexed or loader_worker())
         return {**self._settings(), "step": step, "history": self._saved, "partial": partial}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved state, or a StatefulDataLoader's, of any `world_size` and `batch_size`."""
-        self._load(state, new_stage=False)
+        self._begin(*self._resumed(state, new_stage=False))
 
     def trace(self, step: int, rank: int | None = None) -> list[Document]:
         """The documents that every rank, or one, reads at `step`: where each came from, and its text."""
-        return Tracer(self._contents, self._schedule, self._shift, self._count).documents(step, rank)
+        return Tracer(self._contents, self._schedule, self._shift, self._end).documents(step, rank)
 
     def steps_of(self, file: str, line: int, until: int | None = None) -> list[Document]:
         """What `trace` says of a record, at each step before `until` that reads it.
 
         By default, that is up to the end of the epoch that the record's lane is in.
         """
-        if self._count is not None:
+        if self._validating:
             raise ShardmillError("`steps_of` finds the steps of training. Call it on `batches`.")
-        return Tracer(self._contents, self._schedule, self._shift, None).steps(file, line, self._step, until)
+        return Tracer(self._contents, self._schedule, self._shift, self._end).steps(
+            file, line, self._step, until
+        )
 
-    def for_transformers(self, flatten: bool = False) -> "TransformersBatches":
+    def for_transformers(self, flatten: bool = False, *, model: Any = None) -> "TransformersBatches":
         """These batches as a causal model's keyword arguments, for a loop or for `Trainer`. It needs torch.
 
-        `flatten` joins a batch's rows into one, and adds the sequence lengths that FlashAttention takes.
+        `flatten` joins a batch's rows into one, and adds the sequence lengths that FlashAttention takes. A `model`
+        that cannot keep the documents of a row apart is given each in a row of its own.
         """
         from shardmill.reader.hugging_face import TransformersBatches
 
-        return TransformersBatches(self, self._whole_windows, self._count is not None, flatten)
-
-    @staticmethod
-    def _whole_windows(batches: "Batches") -> Batch:
-        return arrange(batches._contents, batches._advance(), batches._pools[0].width, shift=False)
+        return TransformersBatches(self, flatten, model)
 
     def _settings(self) -> dict[str, Any]:
         return {
             "format": STATE_FORMAT,
             "data": self._contents.digest,
-            "split": "train" if self._count is None else "validation",
+            "split": "validation" if self._validating else "train",
             "batch_size": self._phase.batch_size,
             "seed": self._phase.seed,
             "world_size": self._phase.world_size,
@@ -127,68 +137,85 @@ class Batches:
             "shift": self._shift,
         }
 
-    def _load(self, state: Mapping[str, Any], new_stage: bool) -> None:
+    def _resumed(self, state: Mapping[str, Any], new_stage: bool) -> tuple[History, int]:
         try:
             state = unwrapped(state)
-            if state["format"] == 1:
-                state = self._upgraded(state)
-            saved = history_of(state, self._settings(), self._pools, new_stage)
-            history = saved.then(state["step"], self._phase, new_stage)
-            if state["partial"] and history is not saved:
-                raise ShardmillError(
-                    "A StatefulDataLoader can only resume a run as it was. For other sizes, data or weights, pass "
-                    "the loader's whole state to `batches.load_state_dict` or as `after`, and not to the loader."
-                )
-            self._go_to(history, state["step"])
+            history, unchanged = resume(
+                state, self._settings(), self._contents, self._pools, self._epochs, new_stage
+            )
+            Schedule(self._pools, history.phases)
         except (*MISSHAPEN, StopIteration):
             raise ShardmillError(NOT_A_STATE) from None
-
-    def _upgraded(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 has one phase, with the set's own weights, and knows its data by one digest."""
-        if state["data"] != self._contents.digest:
+        if state.get("partial") and not unchanged:
             raise ShardmillError(
-                f"{OTHER_DATA}. It is from an earlier Shardmill, so it fits only that one: load it there and "
-                "save it again, or pass `start_step` to go on with this one."
+                "A StatefulDataLoader can only resume a run as it was. For other sizes, data or weights, pass "
+                "the loader's whole state to `batches.load_state_dict` or as `after`, and not to the loader. "
+                "Under any other loader, save `batches.state_dict(consumed)`."
             )
-        pools = self._pools
-        if self._count is None and self._contents.mixes_lanes:
-            pools = self._contents.training(pools[0].width - self._shift, self._shift, None)
-        phase = first_phase(state["batch_size"], state["world_size"], state["seed"], pools)
-        history = History([phase], marks_of(pools)).text()
-        return {**state, "format": STATE_FORMAT, "history": history, "partial": False}
+        return history, int(state["step"])
 
-    def _go_to(self, history: History, step: int) -> None:
-        mixes_lanes = self._contents.mixes_lanes and self._count is None
-        self._schedule = Schedule(self._pools, history.phases, mixes_lanes)
-        self._history, self._phase, self._step = history, history.phases[-1], int(step)
-        self._saved = ""
-        self._turns = len(range(self._phase.draw + self._rank, self._count or DRAWS, self._phase.world_size))
-        self._plan = -1, np.zeros(0)
-        self._taken: Taken = Taken()
+    def _begin(self, history: History, step: int) -> None:
+        self._go_to(history, step, self._epochs)
+        self._start, self._length = (history, step), len(self)
 
-    def _left(self) -> int:
-        return max(0, -(-self._turns // self._phase.batch_size) - (self._step - self._phase.step))
+    def _go_to(self, history: History, step: int, epochs: int | None) -> None:
+        self._schedule, self._history, self._phase = (
+            Schedule(self._pools, history.phases),
+            history,
+            history.phases[-1],
+        )
+        self._step, self._end, self._saved, self._indexed = step, self._phase.end(epochs), "", False
+        self._plans: dict[int, Plan] = {}
+        self._ahead: tuple[int, Ahead] | None = None
 
-    def _advance(self) -> np.ndarray:
-        worker, workers = (in_worker := loader_worker()) or (0, 1)
-        if worker >= self._left():
+    def _begin_pass(self, number: int) -> None:
+        """Goes back to where they were made or loaded, or on to the epochs after so many passes of their own."""
+        history, step = self._start
+        if number and self._epochs and not self._validating:
+            last = history.phases[-1]
+            draw = last.end(number * self._epochs)
+            step = last.step - (last.draw - draw) // last.global_size
+            phase = last.resized(step, draw, last.batch_size, last.world_size)
+            self._go_to(history._replace(phases=[*history.phases, phase]), step, (number + 1) * self._epochs)
+        elif self._epochs or not number:
+            self._go_to(history, step, self._epochs)
+
+    def _advance(self, alone: bool = False) -> int:
+        """The next step. A DataLoader's workers take the steps in turn, unless one reads `alone`."""
+        worker, workers = (not alone and loader_worker()) or (0, 1)
+        if worker >= len(self):
             raise StopIteration
-        windows = self._windows(worker)
-        self._taken.add(bool(in_worker))
-        self._step += workers
-        return windows
+        self._step, self._indexed = self._step + workers, False
+        return self._step - workers + worker
 
-    def _windows(self, ahead: int) -> np.ndarray:
-        size = self._phase.batch_size
-        steps = max(1, PLANNED // size)
-        part, place = divmod(self._step - self._phase.step + ahead, steps)
-        planned, table = self._plan
-        if planned != part:
-            turns = np.arange(part * steps * size, min((part + 1) * steps * size, self._turns))
-            table = look_up(self._contents, self._schedule.table(turns, self._rank))
-            self._plan = part, table
-        return table[place * size : (place + 1) * size]
+    @property
+    def _planned_steps(self) -> int:
+        return max(1, min(PLANNED, PLANNED_SLOTS // self._pools[0].width) // self._phase.global_size)
 
-    def _batch(self, windows: np.ndarray) -> Batch:
-        batch = arrange(self._contents, windows, self._pools[0].width, self._shift)
+    def _plan(self, number: int) -> Plan:
+        if (plan := self._plans.get(number)) is None:
+            steps = self._planned_steps
+            first = self._phase.step + number * steps
+            drawn = self._schedule.drawn(-1, first, steps, self._end)
+            drawn = drawn.only(drawn.ranks == self._rank)
+            windows = np.column_stack(
+                [self._contents.block_of(drawn.slots), drawn.slots, drawn.slots + drawn.lengths]
+            )
+            plan = Plan(drawn, windows, np.searchsorted(drawn.steps, first + np.arange(steps + 1)).tolist())
+            self._plans = {n: each for n, each in self._plans.items() if n == number - 1} | {number: plan}
+        return plan
+
+    def _batch(self, step: int, shift: bool) -> Batch:
+        contents, (number, place) = self._contents, divmod(step - self._phase.step, self._planned_steps)
+        plan = self._plan(number)
+        if contents.inflated or contents.files.cache_limit:
+            if not self._ahead or self._ahead[0] != number:
+                plans = [plan.drawn.only(plan.drawn.steps >= step), self._plan(number + 1).drawn]
+                self._ahead = number, Ahead(contents, plans, self._phase.world_size)
+            self._ahead[1].reach(step)
+        rows = slice(*plan.bounds[place : place + 2])
+        # Where the last step has no window for this rank, it gets a row of padding, so that all ranks end together.
+        windows = plan.windows[rows] if rows.stop > rows.start else np.zeros((1, 3), np.int64)
+        hidden = self._schedule.hidden(-1, plan.drawn.only(rows))
+        batch = arrange(contents, windows, self._pools[0].width, shift, hidden)
         return batch | sequence_lengths(batch["position_ids"]) if self._cu_seqlens else batch

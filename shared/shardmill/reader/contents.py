@@ -1,16 +1,22 @@
-"""What a set holds, in the same terms for every layout: token files, and windows on them."""
+"""What a set holds, in the same terms for every layout.
+
+The set's token files lie end to end in one line of slots. The line is read in blocks, each of which is checked
+when it is loaded: a whole shard, or a part of one that has its own checksums.
+"""
 
 import bisect
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from shardmill.reader.files import MISSHAPEN, Files, Malformed
+from shardmill.reader.checksums import BLOCK_SLOTS, Part, block_table
+from shardmill.reader.files import LOCK_FILE, MISSHAPEN, Malformed, Storage, digest_of
 
-LOCK_FILE = "shardmill.lock"
 # `layouts.shards.SPAN`. Importing it would load pydantic.
 SPAN = np.dtype(
     {
@@ -18,16 +24,20 @@ SPAN = np.dtype(
         "formats": ["<u8", "<u4", "<u2", "<u2", "<u4", "<u4", "<u4"],
     }
 )
-MAPPED = 4096
-FEW = 48  # values, which are found sooner one by one
+LOADED = 4096  # blocks
+COPIED = 1 << 20  # starts of a block, which are searched sooner in a copy
 
 
 class Shard(NamedTuple):
     slots: int
-    spans: int
-    fingerprint: str
-    train: bool
     files: dict[str, str]
+    train: bool = True
+    spans: int = 0
+    fingerprint: str = ""  # none without an index
+    start: int = 0  # its first slot and span, where shards share files
+    first_span: int = 0
+    blocks: str = ""  # their checksums. Without them, its files are checked whole
+    lanes: tuple[str, ...] = ()  # that its spans name
 
 
 @dataclass(frozen=True)
@@ -43,56 +53,19 @@ class TokenFile:
     weight: float = 0.0
     train_stop: int = 0  # training reads the slots before this
     validation_start: int = 0
-    lanes: tuple[str, ...] = field(default=(), repr=False)  # that its spans name
-    shards: tuple[Shard, ...] = field(default=(), repr=False)  # none without an index
+    shards: tuple[Shard, ...] = field(default=(), repr=False)
+    repeat: int = field(default=1, repr=False)
 
 
-class Joined:
-    """Reads arrays as if they were one, without copying them. `offsets` are added to each one's values."""
-
-    def __init__(
-        self, part: Callable[[int], np.ndarray], sizes: Sequence[int], offsets: Sequence[int] | None = None
-    ) -> None:
-        self._part, self._bounds, self._offsets = part, [0, *np.cumsum(sizes).tolist()], offsets
-
-    def __len__(self) -> int:
-        return self._bounds[-1]
-
-    def __getitem__(self, wanted: slice) -> np.ndarray:
-        start, stop, _ = wanted.indices(len(self))
-        number = min(bisect.bisect_right(self._bounds, start), len(self._bounds) - 1) - 1
-        found: list[np.ndarray] = []
-        while not found or self._bounds[number] < stop:
-            first = self._bounds[number]
-            values = self._part(number)[max(0, start - first) : max(0, stop - first)]
-            found.append(values + self._offsets[number] if self._offsets else values)
-            number += 1
-        return found[0] if len(found) == 1 else np.concatenate(found)
-
-    def count_below(self, values: np.ndarray) -> np.ndarray:
-        """For ascending values, where each array's lie between its offset and the next."""
-        assert self._offsets
-        counts, parts = np.zeros(len(values), np.int64), np.searchsorted(self._offsets, values, "right") - 1
-        for number, own in groups(parts):
-            found = count_below(self._part(number), values[own] - self._offsets[number])
-            counts[own] = self._bounds[number] + found
-        return counts
-
-
-Column = np.ndarray | Joined
-
-
-class Tokens(NamedTuple):
-    ids: Column
-    mask: Column | None
-
-
-class Table(NamedTuple):
-    """Windows, as columns."""
-
-    token_files: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
+class Block(NamedTuple):
+    first: int  # in the set's line
+    stop: int
+    shard: Shard
+    ids: np.ndarray
+    mask: np.ndarray | None
+    spans: np.ndarray  # those that touch it
+    starts: Any  # of its documents, ascending, as the files count them
+    offset: int  # from that count to the set's line
 
 
 @dataclass
@@ -100,20 +73,24 @@ class SetContents:
     """Each layout is a subclass in `layouts.py`."""
 
     layout: ClassVar[str]
-    loaded: ClassVar[int] = MAPPED  # token files that stay loaded
+    dtype = "<u4"  # holds its ids
+    inflated: ClassVar[bool] = False  # whether a block takes memory of its own
+    header: ClassVar[int] = 0  # bytes before the ids, in a file that is read by blocks
+    unmasked_padding: ClassVar[bool] = False  # whether padding is known only by lying outside the spans
+    separate_documents: ClassVar[bool] = False  # whether no token of a row depends on another document
 
-    files: Files
+    files: Storage
     token_files: list[TokenFile] = field(default_factory=list)
-    digest: str = ""  # changes with anything that changes the batches
+    summary: Any = None  # of its shards and tokenizer
     width: int | None = None  # of a row; in a `flat` set, the recipe's `seq_len`
     vocab_size: int | None = None  # None without an index
     pad_id: int = 0
     eos_id: int | None = None  # set only where boundaries are not stored
-    _tokens: dict[int, Tokens] = field(default_factory=dict)
-    _starts: dict[int, Column] = field(default_factory=dict)
+    removed: int = 0  # records that `shardmill remove` took out of it
+    loaded: dict[int, Block] = field(default_factory=dict)  # by their first slots
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_tokens": {}, "_starts": {}}
+        return {**self.__dict__, "loaded": {}}
 
     @classmethod
     def recognizes(cls, names: list[str]) -> bool:
@@ -128,76 +105,133 @@ class SetContents:
         """Finds `token_files`, and the `width` of rows, among the entries of a folder with no index."""
         raise NotImplementedError
 
-    def load(self, token_file: TokenFile) -> Tokens:
+    def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The ids and mask of a whole shard, from its files by role."""
         raise NotImplementedError
 
-    def filled(self, number: int, windows: Table, begun: np.ndarray) -> np.ndarray:
-        """Where padding that no mask marks starts in each window. `begun` counts the spans before its end."""
-        return windows.stops
+    def validation_start(self, number: int) -> int:
+        return self.token_files[number].validation_start
 
     def trained(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """A batch's mask, given what the files say of it."""
         return mask
 
-    def tokens(self, number: int) -> Tokens:
-        tokens = self._tokens.get(number)
-        if tokens is None:
-            token_file = self.token_files[number]
-            if len(self._tokens) >= self.loaded:
-                self._tokens.pop(next(iter(self._tokens)), None)
-            try:
-                tokens = self._tokens[number] = self.load(token_file)
-            except Malformed as error:
-                raise self.files.damaged(token_file.ids, str(error)) from None
-        return tokens
-
-    def column(self, token_file: TokenFile, role: str, dtype: np.dtype | str) -> Column:
-        """The headerless file of `ids`, `mask` or `spans`, or those of all its shards if each has its own."""
-        shards = token_file.shards
-        if not _apart(shards):
-            return self.files.array(getattr(token_file, role), dtype)
-        role, sizes = ("documents", "spans") if role == "spans" else (role, "slots")
-        return Joined(
-            lambda at: self.files.array(shards[at].files[role], dtype), [getattr(s, sizes) for s in shards]
+    @cached_property
+    def digest(self) -> str:
+        """Changes with anything that changes the batches."""
+        files = enumerate(self.token_files)
+        return digest_of(
+            [self.summary, [[f.weight, f.train_stop, self.validation_start(n)] for n, f in files]]
         )
 
-    def starts(self, number: int) -> Column:
-        """The first slot of each document, as a view of the file."""
-        starts = self._starts.get(number)
-        if starts is None:
-            if len(self._starts) >= MAPPED:
-                self._starts = {}
-            starts = self._starts[number] = self.starts_of(self.token_files[number])
-        return starts
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return [shard for each in self.token_files for shard in each.shards]
 
-    def starts_of(self, token_file: TokenFile) -> Column:
-        def column(name: str) -> np.ndarray:
-            return self.files.array(name, SPAN)["start"].view("<i8")
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Where each token file begins in the line."""
+        return [0, *itertools.accumulate(each.slots for each in self.token_files)]
 
-        if _apart(shards := token_file.shards):
-            offsets = np.cumsum([0, *(shard.slots for shard in shards[:-1])]).tolist()
-            return Joined(
-                lambda at: column(shards[at].files["documents"]), [s.spans for s in shards], offsets
-            )
-        if token_file.spans:
-            return column(token_file.spans)
-        return self.files.array(token_file.starts, "<i8") if token_file.starts else np.zeros(0, np.int64)
+    @cached_property
+    def _grid(self) -> np.ndarray:
+        """Each shard's first slot, and the size of its blocks."""
+        slots = np.array([shard.slots for shard in self.shards], np.int64)
+        sizes = np.where([bool(shard.blocks) for shard in self.shards], BLOCK_SLOTS, np.maximum(slots, 1))
+        return np.stack([np.cumsum(slots) - slots, sizes])
 
-    @property
-    def has_lock(self) -> bool:
-        return self.files.noted(LOCK_FILE)
+    def block_of(self, slots: np.ndarray) -> np.ndarray:
+        """The first slot of the block that holds each slot."""
+        firsts, sizes = self._grid[:, np.searchsorted(self._grid[0], slots, "right") - 1]
+        return slots - (slots - firsts) % sizes
+
+    def block_sizes(self, firsts: np.ndarray) -> np.ndarray:
+        return self._grid[1, np.searchsorted(self._grid[0], firsts, "right") - 1]
+
+    def block(self, first: int) -> Block:
+        if (block := self.loaded.get(first)) is None:
+            if len(self.loaded) >= LOADED:
+                self.loaded.clear()
+            block = self.loaded[first] = self._load(first)
+        return block
+
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        first = int(self.block_of(np.array(start)))
+        while first < stop:
+            yield (block := self.block(first))
+            first = block.stop
+
+    def column(self, role: str, start: int, stop: int) -> np.ndarray:
+        """`ids` or `mask` at these slots."""
+        blocks = self.blocks(start, stop)
+        return np.concatenate([getattr(b, role)[max(0, start - b.first) : stop - b.first] for b in blocks])
+
+    def parts(self, first: int) -> dict[str, Part]:
+        """What a block is read from, by role."""
+        shard, at = self._shard_at(first)
+        if not shard.blocks:
+            roles = ["ids", "mask", "documents" if "documents" in shard.files else "starts"]
+            return {role: self.files.whole(shard.files[role]) for role in roles if role in shard.files}
+        try:
+            table, number = block_table(shard.blocks, shard.slots), at // BLOCK_SLOTS
+            count, *sums = table[number].tolist()
+            spans = shard.first_span + (max(0, int(table[number - 1, 0]) - 1) if number else 0)
+            start, stop = shard.start + at, shard.start + min(shard.slots, at + BLOCK_SLOTS)
+            size = np.dtype(self.dtype).itemsize
+            ranges = {
+                "documents": (spans * SPAN.itemsize, (shard.first_span + count) * SPAN.itemsize),
+                "ids": (self.header + start * size, self.header + stop * size),
+                **({"mask": (start, stop)} if "mask" in shard.files else {}),
+            }
+            return {
+                role: Part(shard.files[role], *ranges[role], checksum)
+                for role, checksum in zip(ranges, sums, strict=True)
+            }
+        except MISSHAPEN:
+            raise self.files.damaged(shard.files["ids"], "has damaged checksums in the index") from None
+
+    def fetch_ahead(self, slots: np.ndarray) -> None:
+        """Starts on the blocks that hold these slots."""
+        if self.files.cache_limit and len(slots):
+            firsts = dict.fromkeys(self.block_of(slots).tolist())
+            self.files.fetch_ahead(dict.fromkeys(p for first in firsts for p in self.parts(first).values()))
+
+    def _shard_at(self, slot: int) -> tuple[Shard, int]:
+        number = bisect.bisect_right(self._grid[0], slot) - 1
+        return self.shards[number], slot - int(self._grid[0, number])
+
+    def _load(self, first: int) -> Block:
+        shard, at = self._shard_at(first)
+        data = {role: self.files.read(part) for role, part in self.parts(first).items()}
+        spans = np.frombuffer(data.get("documents", b""), SPAN)
+        if shard.blocks:
+            ids, spans = np.frombuffer(data["ids"], self.dtype), spans.copy()
+            mask = np.frombuffer(data["mask"], "u1") if "mask" in data else None
+        else:
+            try:
+                ids, mask = self.tokens(shard, data)
+            except Malformed as error:
+                raise self.files.damaged(shard.files["ids"], str(error)) from None
+            spans = spans[shard.first_span : shard.first_span + shard.spans]
+        starts: Any = np.frombuffer(data["starts"], "<i8") if "starts" in data else spans["start"].view("<i8")
+        starts = starts.astype(np.int64).data if len(starts) <= COPIED else starts
+        return Block(first, first + len(ids), shard, ids, mask, spans, starts, first - at - shard.start)
+
+    def entries(self, shards: Sequence[Shard], role: str, dtype: np.dtype | str) -> Iterator[np.ndarray]:
+        """Each shard's part of its `documents` or `starts` file, which is read whole."""
+        parts = [self.files.whole(shard.files[role]) for shard in shards]
+        self.files.fetch_ahead(dict.fromkeys(parts))
+        for shard, part in zip(shards, parts, strict=True):
+            values = np.frombuffer(self.files.read(part), dtype)
+            yield values[shard.first_span : shard.first_span + shard.spans] if shard.fingerprint else values
 
     def locked_files(self) -> dict[int, tuple[str, dict[str, Any]]]:
         """Each file's source and entry by its id, in the lock as it was when the set was opened."""
         try:
-            sources = json.loads(bytes(self.files.buffer(LOCK_FILE)))["sources"]
+            sources = json.loads(bytes(self.files.read(self.files.whole(LOCK_FILE))))["sources"]
             return {file["id"]: (source, file) for source, files in sources.items() for file in files}
         except MISSHAPEN:
             raise self.files.damaged(LOCK_FILE, "is damaged") from None
-
-
-def _apart(shards: Sequence[Shard]) -> bool:
-    return len(shards) > 1 and shards[0].files["ids"] != shards[1].files["ids"]
 
 
 def groups(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
@@ -205,16 +239,3 @@ def groups(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
     order = np.argsort(numbers, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
     return [(int(numbers[own[0]]), own) for own in parts if len(own)]
-
-
-def count_below(column: Column, values: np.ndarray) -> np.ndarray:
-    """`np.searchsorted`, which would first copy the whole of a column that is strided."""
-    if isinstance(column, Joined):
-        return column.count_below(values)
-    if len(values) <= FEW:
-        return np.array([bisect.bisect_left(column, value) for value in values], np.int64)
-    counts = np.zeros(len(values), np.int64)
-    for bit in reversed(range(len(column).bit_length())):
-        tried = np.minimum(counts + (1 << bit), len(column))
-        counts = np.where(column[tried - 1] < values, tried, counts)
-    return counts

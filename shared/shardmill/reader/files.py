@@ -10,19 +10,22 @@ import math
 import mmap
 import operator
 import os
+import re
 import stat
 import warnings
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
+from shardmill.reader.checksums import Part
 
+INDEX_FILE, LOCK_FILE, MANIFEST_FILE = "shardmill.json", "shardmill.lock", "MANIFEST.sha256"
 KEPT = 8192  # Linux gives a process 65,530 maps
 RECENT = 64
 
@@ -57,11 +60,61 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Files:
+class Storage:
+    """Where a release's files are: in a folder, or at a URL."""
+
+    root: Path | str  # for messages
+    revision: str | None = None
+    cache_limit: int | None = None  # only at a URL
+
+    def __init__(self) -> None:
+        self.hashes: dict[str, str] | None = None  # the manifest. A folder with no index has none
+
+    def expect(self, name: str, size: int | None = None) -> None:
+        """Takes note of a file that will be read."""
+        raise NotImplementedError
+
+    def size(self, name: str) -> int:
+        raise NotImplementedError
+
+    def noted(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def read(self, part: Part) -> memoryview:
+        """The part's bytes, which have passed their checksum."""
+        raise NotImplementedError
+
+    def fetch_ahead(self, parts: Iterable[Part]) -> None:
+        """Starts on parts that will soon be read."""
+
+    def whole(self, name: str) -> Part:
+        if self.hashes is not None and name not in self.hashes:
+            raise self.damaged(name, f"is not listed in {MANIFEST_FILE}")
+        return Part(name, 0, None, None if self.hashes is None else self.hashes[name])
+
+    def read_manifest(self, data: bytes) -> None:
+        lines = re.findall(r"^([0-9a-fA-F]{64}) [ *](?:\./)?(.+?)\r?$", data.decode(errors="replace"), re.M)
+        self.hashes = {name: sha256.lower() for sha256, name in lines}
+
+    def damaged(self, name: str, cause: str) -> ShardmillError:
+        return ShardmillError(f"{self.root}/{name} {cause}. `shardmill verify` checks a whole release.")
+
+
+def refuse_outside(name: str) -> None:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\\" in name or not name.isprintable():
+        raise ShardmillError(f"{name!r} is not a plain path inside the release.")
+
+
+class Files(Storage):
     """The first files stay mapped, and so outlive their release. Others must be unchanged when mapped."""
 
+    root: Path
+
     def __init__(self, root: Path) -> None:
+        super().__init__()
         self.root = root
+        self._checked: set[Part] = set()
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._kept: dict[str, memoryview] = {}
         self._recent: dict[str, memoryview] = {}
@@ -71,9 +124,7 @@ class Files:
 
     def add(self, name: str) -> int:
         """Takes note of a file, and returns its size."""
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or "\\" in name or not name.isprintable():
-            raise ShardmillError(f"{name!r} is not a plain path inside the release.")
+        refuse_outside(name)
         try:
             status = (self.root / name).stat()
         except OSError as error:
@@ -88,14 +139,23 @@ class Files:
     def noted(self, name: str) -> bool:
         return name in self._stamps
 
-    def require(self, name: str, size: int) -> None:
-        if (found := self.add(name)) != size:
+    def expect(self, name: str, size: int | None = None) -> None:
+        if (found := self.add(name)) != size and size is not None:
             raise self.damaged(name, f"has {found:,} bytes, not {size:,}")
 
-    def array(self, name: str, dtype: np.dtype | str) -> np.ndarray:
-        return np.frombuffer(self.buffer(name), dtype)
+    def size(self, name: str) -> int:
+        return self._stamps[name][1]
+
+    def read(self, part: Part) -> memoryview:
+        data = self.buffer(part.name)[part.start : part.stop]
+        if part not in self._checked:
+            if not part.holds(data):
+                raise self.damaged(part.name, "is damaged: its bytes do not have their checksum")
+            self._checked.add(part)
+        return data
 
     def buffer(self, name: str) -> memoryview:
+        """The whole file, unchecked."""
         buffer = self._kept.get(name, self._recent.get(name))
         if buffer is None:
             if len(self._recent) >= RECENT:
@@ -103,9 +163,6 @@ class Files:
             buffer = self._map(name)
             (self._kept if len(self._kept) < KEPT else self._recent)[name] = buffer
         return buffer
-
-    def damaged(self, name: str, cause: str) -> ShardmillError:
-        return ShardmillError(f"{self.root / name} {cause}. `shardmill verify` checks the whole folder.")
 
     def replaced(self) -> ShardmillError:
         return ShardmillError(
@@ -165,7 +222,7 @@ def digest_of(value: object) -> str:
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 4096
 WIDEST_ROW = 1 << 24
-PACKED_TYPES = {"ids": "<i4", "mask": "|u1"}
+PACKED_TYPES = {"ids": ("<i4", "<u2"), "mask": ("|u1",)}
 ROWS_TYPE = "<u2"
 
 
@@ -198,8 +255,8 @@ class _Stream(io.RawIOBase):
         return True
 
 
-def _shape(stream: IO[bytes] | _Stream, dtype: str, size: int) -> tuple[int, int]:
-    """Reads the header of a table of `dtype` that must take `size` bytes in all."""
+def _header(stream: IO[bytes] | _Stream, dtypes: tuple[str, ...], size: int) -> tuple[str, tuple[int, int]]:
+    """The type and shape of a table that must take `size` bytes in all."""
     lead = stream.read(8)
     if len(lead) < 8 or not lead.startswith(MAGIC) or lead[6] not in (1, 2, 3):
         raise Malformed("is not a numpy array")
@@ -207,11 +264,11 @@ def _shape(stream: IO[bytes] | _Stream, dtype: str, size: int) -> tuple[int, int
     try:
         with warnings.catch_warnings(action="ignore"):
             header = ast.literal_eval(stream.read(min(length, LONGEST_HEADER)).decode("latin-1"))
-        found, shape, by_columns = header["descr"], tuple(header["shape"]), header["fortran_order"]
+        dtype, shape, by_columns = header["descr"], tuple(header["shape"]), header["fortran_order"]
     except (ValueError, SyntaxError, TypeError, KeyError, MemoryError, RecursionError):
         raise Malformed("has a damaged header") from None
-    if found != dtype:
-        raise Malformed(f"holds {ascii(found)[:40]} where {np.dtype(dtype)} belongs")
+    if dtype not in dtypes:
+        raise Malformed(f"holds {ascii(dtype)[:40]} where {np.dtype(dtypes[0])} belongs")
     if len(shape) != 2 or by_columns or any(type(n) is not int for n in shape):
         raise Malformed("is not a two-dimensional array stored row after row")
     if (
@@ -219,13 +276,13 @@ def _shape(stream: IO[bytes] | _Stream, dtype: str, size: int) -> tuple[int, int
         or stream.tell() + shape[0] * shape[1] * np.dtype(dtype).itemsize != size
     ):
         raise Malformed("does not have the size that its header gives")
-    return shape
+    return dtype, shape
 
 
 def mapped_rows(buffer: memoryview) -> np.ndarray:
     """A view of a `rows` shard."""
     stream = _Stream(buffer)
-    shape = _shape(stream, ROWS_TYPE, len(buffer))
+    _, shape = _header(stream, (ROWS_TYPE,), len(buffer))
     return np.frombuffer(buffer, ROWS_TYPE, offset=stream.tell()).reshape(shape)
 
 
@@ -233,24 +290,25 @@ class PackedArrays:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         if sorted(archive.namelist()) != [f"{name}.npy" for name in PACKED_TYPES]:
             raise Malformed("does not hold exactly the arrays `ids` and `mask`")
-        self._streams, shapes = {}, set()
-        for name, dtype in PACKED_TYPES.items():
+        self._streams, self._dtypes, shapes = {}, {}, set()
+        for name, dtypes in PACKED_TYPES.items():
             member = archive.getinfo(f"{name}.npy")
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise Malformed("is compressed in a way that numpy does not write")
             self._streams[name] = archive.open(member)
-            shapes.add(_shape(self._streams[name], dtype, member.file_size))
+            self._dtypes[name], shape = _header(self._streams[name], dtypes, member.file_size)
+            shapes.add(shape)
         if len(shapes) > 1:
             raise Malformed("has `ids` and `mask` of different shapes")
         self.rows, self.width = shapes.pop()
 
     def read(self, name: str, rows: int) -> np.ndarray:
         """The next rows of `ids` or `mask`."""
-        size = rows * self.width * np.dtype(PACKED_TYPES[name]).itemsize
+        size = rows * self.width * np.dtype(self._dtypes[name]).itemsize
         data = self._streams[name].read(size)
         if len(data) != size:
             raise Malformed("is cut short")
-        return np.frombuffer(data, PACKED_TYPES[name]).reshape(rows, self.width)
+        return np.frombuffer(data, self._dtypes[name]).reshape(rows, self.width)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Batches as transformers' causal models take them. This module alone needs torch, and is imported on use."""
+"""Batches as transformers' causal models take them. This needs torch, and is imported on use."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.arrays import Batch, sequence_lengths
+from shardmill.reader.attention import IGNORED, TENSORS, flattened, guard
+from shardmill.reader.loaders import loader_worker
 
-IGNORED = -100  # the label that PyTorch's cross-entropy skips
-TENSORS = ("input_ids", "labels", "position_ids")
+NO_PASS = -1
 
 
 class Inputs(dict[str, Any]):
@@ -25,35 +25,58 @@ class Inputs(dict[str, Any]):
 class TransformersBatches(torch.utils.data.IterableDataset):
     """transformers keeps documents apart by `position_ids`, but only with no `attention_mask` and no cache."""
 
-    def __init__(self, batches: Any, take: Callable[[Any], Batch], ends: bool, flatten: bool) -> None:
-        self._batches, self._take, self._ends, self._flatten = batches, take, ends, flatten
+    def __init__(self, batches: Any, flatten: bool, model: Any) -> None:
+        self._batches, self._flatten, self._unpacks = batches, flatten, model is not None
+        self._single = batches._phase.global_size == 1
+        self._pass = torch.tensor(NO_PASS).share_memory_()  # so that persistent workers see it
+        guard(model, flatten, self._unpacks)
+
+    def __len__(self) -> int:
+        if not self._batches._epochs:
+            raise TypeError("These batches never end. Pass `epochs` to `batches`.")
+        return self._batches._length
+
+    def set_epoch(self, number: int) -> None:
+        """`Trainer` and accelerate call it before each pass. The first starts anew, and later ones go on."""
+        self._pass.fill_(number)
+        if not number and not self._batches._validating:
+            guard(None, self._flatten, self._unpacks)
 
     def __iter__(self) -> Iterator[Inputs]:
         # Each evaluation reads the whole of a validation split.
-        batches = copy.copy(self._batches) if self._ends else self._batches
-        return _Iterator(batches, lambda: self._inputs(self._take(batches)))
+        batches = copy.copy(self._batches) if self._batches._validating else self._batches
+        if self._pass != NO_PASS and not batches._validating:
+            batches._begin_pass(int(self._pass))
+        # A loader forms each batch from one worker's rows. They are the right rows only if one worker reads them all.
+        alone = self._single and bool(self._pass != NO_PASS)
+        if alone and (loader_worker() or [0])[0]:
+            return iter(())
+        return _Iterator(
+            batches, lambda: self._inputs(batches, batches._advance(alone), self._flatten and not alone)
+        )
 
-    def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """`Trainer`'s `data_collator`. Its own would add an `attention_mask`, and it turns the cache off itself."""
-        if (saved := self._batches.state_dict())["batch_size"] != 1 or saved["world_size"] != 1:
+        if not self._single:
             raise ShardmillError(
                 "Trainer forms the batches and divides them among its processes. Give it `batches(1)`, with no "
                 "`rank` or `world_size`, and set `per_device_train_batch_size`."
             )
-        return {key: torch.cat([each[key] for each in examples], int(self._flatten)) for key in TENSORS}
+        rows = {key: torch.cat([each[key] for each in examples]) for key in TENSORS}
+        # Under `Trainer` they come plain, and the model's guard joins them once each process has its own.
+        return flattened(rows) if "cu_seq_lens_q" in examples[0] else rows
 
-    def _inputs(self, batch: Batch) -> Inputs:
+    def _inputs(self, batches: Any, step: int, flatten: bool) -> Inputs:
+        batch = batches._batch(step, False)
         ids, positions = batch["input_ids"], batch["position_ids"]
         # The model shifts the labels, so a document's first would be predicted from the document before it.
         labels = np.where(batch["loss_mask"] & (positions > 0), ids, IGNORED)
-        arrays = (array.reshape(1, -1) if self._flatten else array for array in (ids, labels, positions))
-        inputs = Inputs(zip(TENSORS, map(torch.from_numpy, arrays), strict=True), use_cache=False)
-        if self._flatten:
-            lengths = sequence_lengths(positions)
-            for side in "qk":
-                inputs[f"cu_seq_lens_{side}"] = torch.from_numpy(lengths["cu_seqlens"])
-                inputs[f"max_length_{side}"] = lengths["max_seqlen"]
-        return inputs
+        if (
+            batches._shift
+        ):  # the last token is only a label, and a model of `seq_len` positions has none for it
+            positions[:, -1] = np.minimum(positions[:, -1], max(1, ids.shape[1] - 2))
+        inputs = dict(zip(TENSORS, map(torch.from_numpy, (ids, labels, positions)), strict=True))
+        return Inputs(flattened(inputs) if flatten else inputs, use_cache=False)
 
 
 class _Iterator:

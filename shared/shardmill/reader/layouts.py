@@ -1,5 +1,6 @@
 """All that the reader knows of each layout. A new one is a class here, and an entry in `LAYOUTS`."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,14 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.contents import SPAN, Column, SetContents, Shard, Table, TokenFile, Tokens, count_below
+from shardmill.reader.contents import SPAN, SetContents, Shard, TokenFile
 from shardmill.reader.files import (
     MISSHAPEN,
     Malformed,
     mapped_rows,
     natural,
     open_packed,
-    read_json,
     weight_of,
     whole_number,
 )
@@ -29,15 +29,15 @@ from shardmill.reader.pools import (
     conversations,
     tile,
 )
+from shardmill.reader.sampling import Ranges
 
 FLAT_MANIFEST = "manifest.json"
+# A set in a folder, up to this size, has each file checked whole before any of its rows is given.
+CHECKED_WHOLE = 1 << 24  # slots
 
 
 class Layout(SetContents):
     """A set's files, and the pools that batches are drawn from."""
-
-    # Whether its pools are lanes, which are drawn by weight.
-    mixes_lanes: ClassVar[bool] = False
 
     def training(self, seq_len: int | None, shift: bool, weights: Mapping[str, float] | None) -> list[Pool]:
         raise NotImplementedError
@@ -45,86 +45,128 @@ class Layout(SetContents):
     def validation(self, seq_len: int | None, shift: bool, lane: str | None) -> Validation:
         raise NotImplementedError
 
-
-def _shard(entry: Mapping[str, Any]) -> Shard:
-    slots, spans = natural(entry["slots"]), natural(entry["spans"])
-    return Shard(slots, spans, str(entry["fingerprint"]), entry["split"] == "train", entry["files"])
+    def _shards(self, record: Mapping[str, Any]) -> list[Shard]:
+        by_blocks = (
+            self.files.cache_limit or sum(entry["slots"] for entry in record["shards"]) > CHECKED_WHOLE
+        )
+        return [
+            Shard(
+                *(natural(entry["slots"]), dict(entry["files"]), entry["split"] == "train"),
+                *(natural(entry["spans"]), str(entry["fingerprint"])),
+                *(natural(entry.get("start", 0)), natural(entry.get("first_span", 0))),
+                *(entry.get("blocks", "") if by_blocks else "", tuple(entry["lanes"])),
+            )
+            for entry in record["shards"]
+        ]
 
 
 class FlatSet(Layout):
     """A token file is a lane, in one file or in one for each shard. The reader cuts the windows."""
 
     layout = "flat"
-    mixes_lanes = True
+    mixed = True  # whether it has a `mix`
 
     @classmethod
     def recognizes(cls, names: list[str]) -> bool:
-        return any(name.endswith(".u32") for name in names)
+        return any(name.endswith((".u32", ".u16")) for name in names)
 
     def read_index(self, record: Mapping[str, Any]) -> None:
+        self.dtype = "<u2" if record["spec"].get("dtype") == "uint16" else "<u4"
+        self.mixed, every = record["spec"]["mix"] is not None, self._shards(record)
+        tails = record.get("details", {}).get("val_tokens", {})
         for name, lane in record["lanes"].items():
             if lane["absent"]:
                 continue
-            shards = tuple(_shard(entry) for entry in record["shards"] if entry["lanes"] == [name])
+            shards = tuple(shard for shard in every if shard.lanes == (name,))
+            self._expect(shards)
             paths, slots = shards[0].files, sum(shard.slots for shard in shards)
-            sizes = dict[str, int]()
-            for shard in shards:
-                own = {"ids": 4 * shard.slots, "documents": SPAN.itemsize * shard.spans, "mask": shard.slots}
-                for role in own.keys() & paths.keys():
-                    sizes[shard.files[role]] = sizes.get(shard.files[role], 0) + own[role]
-            for file, size in sorted(sizes.items()):
-                self.files.require(file, size)
             # The tail begins inside a validation document, and training stops before that document.
-            tail = max(0, slots - natural(record["spec"]["val_tokens"]))
+            tail = max(0, slots - natural(tails.get(name, record["spec"]["val_tokens"])))
             stop = min(tail, sum(shard.slots for shard in shards if shard.train))
-            token_file = TokenFile(
-                *(name, slots, paths["ids"], paths.get("mask"), paths["documents"], None),
-                *(weight_of(lane["weight"]), stop, tail, (name,), shards),
+            self.token_files.append(
+                TokenFile(
+                    *(name, slots, paths["ids"], paths.get("mask"), paths["documents"], None),
+                    *(weight_of(lane["weight"]), stop, tail, shards, natural(lane.get("repeat", 1))),
+                )
             )
-            if token_file.mask:
-                tail = _conversation_at(self.starts_of(token_file), tail, slots)
-            self.token_files.append(replace(token_file, validation_start=tail))
+
+    def _expect(self, shards: tuple[Shard, ...]) -> None:
+        sizes = dict[str, int]()
+        for shard in shards:
+            if shard.files.keys() != shards[0].files.keys():
+                raise ValueError("shards of two kinds")
+            slots, spans = (shard.start, shard.slots), (shard.first_span, shard.spans)
+            ranges = {"ids": slots, "mask": slots, "documents": spans, "starts": spans}
+            items = {"ids": np.dtype(self.dtype).itemsize, "mask": 1, "documents": SPAN.itemsize, "starts": 8}
+            for role in ["ids", "documents", *["mask", "starts"] * ("mask" in shards[0].files)]:
+                if sizes.get(file := shard.files[role], 0) != items[role] * ranges[role][0]:
+                    raise ValueError("shards that do not follow one another")
+                sizes[file] = items[role] * sum(ranges[role])
+        for file, size in sorted(sizes.items()):
+            self.files.expect(file, size)
 
     def read_folder(self, names: list[str]) -> None:
-        files = self.files
-        files.add(FLAT_MANIFEST)
+        files, suffix = self.files, "u32" if any(name.endswith(".u32") for name in names) else "u16"
+        self.dtype = "<u4" if suffix == "u32" else "<u2"
+        files.expect(FLAT_MANIFEST)
         try:
-            manifest = read_json(files.root / FLAT_MANIFEST)
-            val_tokens, tokens = natural(manifest["val_tokens"]), manifest["tokens"]
+            manifest = json.loads(bytes(files.read(files.whole(FLAT_MANIFEST))))
+            tokens = manifest["tokens"]
+            tails = dict.fromkeys(tokens, manifest["val_tokens"]) | manifest.get("lane_val_tokens", {})
+            tails = {lane: natural(tail) for lane, tail in tails.items()}
             lanes = [(lane, weight_of(w), natural(tokens[lane])) for lane, w in manifest["weights"].items()]
         except MISSHAPEN:
             raise files.damaged(FLAT_MANIFEST, "lacks valid `weights`, `tokens` or `val_tokens`") from None
         for lane, weight, slots in lanes:
-            mask, starts, tail = f"{lane}.mask.u8", f"{lane}.starts.u64", max(0, slots - val_tokens)
-            token_file = TokenFile(lane, slots, f"{lane}.u32", weight=weight)
-            files.require(token_file.ids, 4 * slots)
-            if mask in names or starts in names:
-                files.require(mask, slots)
-                if files.add(starts) % 8:
-                    raise files.damaged(starts, "is not a whole number of entries")
-                token_file = replace(token_file, mask=mask, starts=starts)
-                tail = _conversation_at(self.starts_of(token_file), tail, slots)
-            self.token_files.append(replace(token_file, train_stop=tail, validation_start=tail))
+            paths, tail = {"ids": f"{lane}.{suffix}"}, max(0, slots - tails[lane])
+            chat = {"mask": f"{lane}.mask.u8", "starts": f"{lane}.starts.u64"}
+            files.expect(paths["ids"], np.dtype(self.dtype).itemsize * slots)
+            if any(name in names for name in chat.values()):
+                paths |= chat
+                files.expect(chat["mask"], slots)
+                files.expect(chat["starts"])
+                if files.size(chat["starts"]) % 8:
+                    raise files.damaged(chat["starts"], "is not a whole number of entries")
+            token_file = TokenFile(
+                lane, slots, paths["ids"], paths.get("mask"), None, paths.get("starts"), weight
+            )
+            self.token_files.append(replace(token_file, validation_start=tail, shards=(Shard(slots, paths),)))
+            tail = self.validation_start(len(self.token_files) - 1)
+            self.token_files[-1] = replace(self.token_files[-1], train_stop=tail, validation_start=tail)
 
-    def load(self, token_file: TokenFile) -> Tokens:
-        mask = self.column(token_file, "mask", "u1") if token_file.mask else None
-        return Tokens(self.column(token_file, "ids", "<u4"), mask)
+    def validation_start(self, number: int) -> int:
+        """In a chat lane, the start of the conversation that the tail begins in."""
+        lane = self.token_files[number]
+        if not lane.mask or lane.validation_start >= lane.slots:
+            return lane.validation_start
+        return int(conversations(self, number, lane.validation_start, lane.slots)[0])
+
+    def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
+        own = slice(shard.start, shard.start + shard.slots)
+        mask = np.frombuffer(data["mask"], "u1")[own] if "mask" in data else None
+        return np.frombuffer(data["ids"], self.dtype)[own], mask
 
     def training(self, seq_len: int | None, shift: bool, weights: Mapping[str, float] | None) -> list[Pool]:
-        stride = self._stride(seq_len)
+        stride, counted = self._stride(seq_len), weights is None and not self.mixed
         if weights is None:
             weights = {lane.name: lane.weight for lane in self.token_files}
         try:
             weights = {self._known(lane): weight_of(weight) for lane, weight in weights.items()}
         except MISSHAPEN:
             raise ShardmillError(f"`weights` must give lanes numbers from 0 up, not {weights!r}.") from None
-        if not any(weights.values()):
+        pools: list[Pool] = []
+        for number, lane in enumerate(self.token_files):
+            if weights.get(lane.name):
+                pool = (ChatLane if lane.mask else TextLane)(
+                    self, number, stride + shift, stride, not self.mixed
+                )
+                times = range(1, whole_number("repeat", lane.repeat, 1, 1 << 16) + 1)
+                pools += (
+                    [pool.weighted(0.0, n) for n in times] if counted else [pool.weighted(weights[lane.name])]
+                )
+        if not pools:
             raise ShardmillError(f"The set in {self.files.root} has no lane to train on: none has a weight.")
-        return [
-            (ChatLane if lane.mask else TextLane)(self, number, weights[lane.name], stride + shift, stride)
-            for number, lane in enumerate(self.token_files)
-            if weights.get(lane.name)
-        ]
+        return pools
 
     def validation(self, seq_len: int | None, shift: bool, lane: str | None) -> Validation:
         """No target occurs twice."""
@@ -154,12 +196,6 @@ class FlatSet(Layout):
         return lane
 
 
-def _conversation_at(starts: Column, slot: int, slots: int) -> int:
-    """The start of the conversation that holds `slot`."""
-    count = int(count_below(starts, np.array([slot + 1]))[0])
-    return min(slot, int(starts[count - 1 : count][0])) if count and slot < slots else slot
-
-
 class ShardedSet(Layout):
     """A token file is a shard of rows, which are mixed already."""
 
@@ -174,46 +210,74 @@ class ShardedSet(Layout):
         return any(map(cls.names.fullmatch, names))
 
     def read_index(self, record: Mapping[str, Any]) -> None:
-        for entry in record["shards"]:
-            shard = _shard(entry)
-            name, spans = shard.files["ids"], shard.files["documents"]
-            if shard.slots % natural(self.width):
+        for shard in self._shards(record):
+            if shard.slots % natural(self.width) or shard.start or shard.first_span:
                 raise ValueError("not whole rows")
-            self.files.add(name)
-            self.files.require(spans, SPAN.itemsize * shard.spans)
-            self._add(
-                name, shard.slots, shard.train, spans=spans, lanes=tuple(entry["lanes"]), shards=(shard,)
-            )
+            shard = shard._replace(files={role: shard.files[role] for role in ("ids", "documents")})
+            self.files.expect(shard.files["ids"], self.stored_bytes(shard))
+            self.files.expect(shard.files["documents"], SPAN.itemsize * shard.spans)
+            self._add(shard)
+
+    def stored_bytes(self, shard: Shard) -> int | None:
+        return None
 
     def read_folder(self, names: list[str]) -> None:
         for match in filter(None, map(self.names.fullmatch, names)):
-            self.files.add(name := match[0])
+            self.files.expect(name := match[0])
             try:
-                rows, width = self.shape(self.files.buffer(name))
+                rows, width = self.shape(self.files.read(self.files.whole(name)))
             except Malformed as error:
                 raise self.files.damaged(name, str(error)) from None
             if self.width not in (None, width):
                 raise self.files.damaged(name, f"has rows of {width:,}, unlike the shards before it")
             self.width = width
-            self._add(name, rows * width, match[1] != "val")
+            self._add(Shard(rows * width, {"ids": name}, match[1] != "val"))
 
     def training(self, seq_len: int | None, shift: bool, weights: Mapping[str, float] | None) -> list[Pool]:
         if weights is not None:
             raise ShardmillError(
                 f"A `{self.layout}` set is mixed when it is built. Only a `flat` set takes `weights`."
             )
-        return [self.pool(self, self._width(seq_len, shift))]
+        return [self.pool(self, self._width(seq_len, shift), shift)]
 
     def validation(self, seq_len: int | None, shift: bool, lane: str | None) -> Validation:
-        if lane is not None:
-            raise ShardmillError(f"There is no `flat` lane {lane!r} in this set. It has none.")
+        """For one lane, the rows that hold any of it, with all else hidden."""
         width = self._width(seq_len, shift)
-        starts = (np.arange(each.validation_start, each.slots, width) for each in self.token_files)
-        return Validation(self, width, {number: (own, own + width) for number, own in enumerate(starts)})
+        starts = [np.arange(each.validation_start, each.slots, width) for each in self.token_files]
+        hidden = None
+        if lane is not None:
+            own = self._slots_of(lane)
+            hidden = Ranges.whole(self.firsts[-1]) - own
+            firsts = (rows + first for rows, first in zip(starts, self.firsts, strict=False))
+            starts = [
+                rows[own.below(at + width) > own.below(at + shift)]
+                for rows, at in zip(starts, firsts, strict=True)
+            ]
+        return Validation(
+            self, width, {number: (own, own + width) for number, own in enumerate(starts)}, hidden
+        )
 
-    def _add(self, name: str, slots: int, train: bool, **more: Any) -> None:
-        edge = slots if train else 0
-        self.token_files.append(TokenFile(name, slots, name, train_stop=edge, validation_start=edge, **more))
+    def _slots_of(self, lane: str) -> Ranges:
+        """Those of the lane's validation documents."""
+        if lane not in (lanes := list(dict.fromkeys(name for shard in self.shards for name in shard.lanes))):
+            raise ShardmillError(f"There is no lane {lane!r} in this set. It has {lanes}.")
+        found = Ranges.whole(0)
+        for shard, first in zip(self.shards, self.firsts, strict=False):
+            if not shard.train and lane in shard.lanes:
+                spans = next(self.entries([shard], "documents", SPAN))
+                spans = spans[spans["lane"] == shard.lanes.index(lane)]
+                starts = first + spans["start"].astype(np.int64)
+                found |= Ranges(starts, starts + spans["length"])
+        if not found.size:
+            raise ShardmillError(f"The set in {self.files.root} has no validation split for lane {lane!r}.")
+        return found
+
+    def _add(self, shard: Shard) -> None:
+        name, edge = shard.files["ids"], shard.slots if shard.train else 0
+        spans = shard.files.get("documents")
+        self.token_files.append(
+            TokenFile(name, shard.slots, name, None, spans, None, 0.0, edge, edge, (shard,))
+        )
 
     def _width(self, seq_len: int | None, shift: bool) -> int:
         width = self.width or 1
@@ -223,10 +287,10 @@ class ShardedSet(Layout):
             )
         return width
 
-    def _require_shape(self, token_file: TokenFile, rows: int, width: int) -> None:
-        if (rows * width, width) != (token_file.slots, self.width):
+    def _require_shape(self, shard: Shard, rows: int, width: int) -> None:
+        if (rows * width, width) != (shard.slots, self.width):
             raise Malformed(
-                f"has {rows:,} rows of {width:,}, not {token_file.slots:,} slots in rows of {self.width:,}"
+                f"has {rows:,} rows of {width:,}, not {shard.slots:,} slots in rows of {self.width:,}"
             )
 
 
@@ -234,16 +298,16 @@ class PackedSet(ShardedSet):
     layout = "packed"
     names = re.compile(r"(shard|val)-(\d{1,9})\.npz")
     pool = CompressedRows
-    loaded = 2  # a batch may straddle two shards
+    dtype, inflated, separate_documents = "<i4", True, True
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
         with open_packed(buffer) as arrays:
             return arrays.rows, arrays.width
 
-    def load(self, token_file: TokenFile) -> Tokens:
-        with open_packed(self.files.buffer(token_file.ids)) as arrays:
-            self._require_shape(token_file, arrays.rows, arrays.width)
-            return Tokens(*(arrays.read(name, arrays.rows).reshape(-1) for name in ("ids", "mask")))
+    def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
+        with open_packed(data["ids"]) as arrays:
+            self._require_shape(shard, arrays.rows, arrays.width)
+            return arrays.read("ids", arrays.rows).reshape(-1), arrays.read("mask", arrays.rows).reshape(-1)
 
 
 class RowsSet(ShardedSet):
@@ -252,21 +316,18 @@ class RowsSet(ShardedSet):
     layout = "rows"
     names = re.compile(r"(train|val)_(\d{1,9})\.npy")
     pool = Rows
+    dtype, header, unmasked_padding = "<u2", 128, True
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
         return mapped_rows(buffer).shape
 
-    def load(self, token_file: TokenFile) -> Tokens:
-        ids = mapped_rows(self.files.buffer(token_file.ids))
-        self._require_shape(token_file, *ids.shape)
-        return Tokens(ids.reshape(-1), None)
+    def stored_bytes(self, shard: Shard) -> int | None:
+        return self.header + 2 * shard.slots if shard.blocks else None
 
-    def filled(self, number: int, windows: Table, begun: np.ndarray) -> np.ndarray:
-        name = self.token_files[number].spans
-        if not name or not len(spans := self.files.array(name, SPAN)):
-            return windows.stops
-        final = spans[begun - 1]
-        return np.clip(final["start"].astype(np.int64) + final["length"], windows.starts, windows.stops)
+    def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
+        ids = mapped_rows(data["ids"])
+        self._require_shape(shard, *ids.shape)
+        return ids.reshape(-1), None
 
     def trained(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if self.token_files[0].spans:

@@ -1,145 +1,76 @@
 """A pool is what training goes through once in an epoch: a lane's windows, or a set's rows.
 
-Its slots lie in one line, and a window is known by its first slot. A refresh only makes the line longer, so
-a pool can give the windows that it had at any earlier `extent`, and those that were added since.
+Its slots lie in one line. An append only makes the line longer, so a pool can give the windows that it had at any
+earlier `extent`, and those that were added since. `rewrites.py` deals with any other change.
 """
 
+import copy
 import hashlib
 import itertools
-import warnings
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.contents import SetContents, Table
-from shardmill.reader.files import digest_of
-from shardmill.reader.sampling import below, keys_of, locate, permuted
+from shardmill.reader.contents import SetContents, Shard
+from shardmill.reader.files import digest_of, natural
+from shardmill.reader.order import MOST_STREAMS, Grid, InOrder, Listed, Shuffle, Streams, Windows
+from shardmill.reader.sampling import Ranges, locate
 
+# These three decide the order, so a change to one needs a new format of states.
+SMALL = 1 << 22  # slots, up to which a pool is shuffled as a whole
+CHUNK_SLOTS = 1 << 20
+CHUNKS_A_STREAM = 8  # at least, before the streams are doubled
 SAMPLES, SAMPLED_TOKENS = 32, 256
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Windows of one width, in a new order in each epoch."""
-
-    seed: int
-    lane: int | None  # its place among the lanes that are mixed
-    width: int
-    size: int
-
-    def starts(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def places(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """Where the epoch has the windows that hold any of these slots."""
-        raise NotImplementedError
-
-    def keys(self, epochs: np.ndarray) -> np.ndarray:
-        return keys_of(self.seed, *([] if self.lane is None else [np.array([self.lane])]), epochs)
-
-
-@dataclass(frozen=True)
-class Grid(Windows):
-    """Evenly spaced. Each epoch moves the grid by up to `slack`, so the tokens at a lane's ends get their turn."""
-
-    stride: int
-    first: int = 0
-    slack: int = 0
-
-    def starts(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        keys = self.keys(epochs)
-        return self.first + below(keys, self.slack + 1) + permuted(keys, places, self.size) * self.stride
-
-    def places(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        first = self.first_in(epoch)
-        least, most = (start - first - self.width) // self.stride + 1, (stop - 1 - first) // self.stride
-        chosen = np.arange(max(0, least), min(self.size, most + 1))
-        return permuted(self.keys(np.array([epoch])), chosen, self.size, inverse=True)
-
-    def first_in(self, epoch: int) -> int:
-        return self.first + int(below(self.keys(np.array([epoch])), self.slack + 1)[0])
-
-
-@dataclass(frozen=True)
-class Openings(Windows):
-    """At listed slots, which ascend."""
-
-    slots: np.ndarray
-
-    def starts(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return self.slots[permuted(self.keys(epochs), places, self.size)]
-
-    def places(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        chosen = np.arange(*np.searchsorted(self.slots, [start - self.width + 1, stop]))
-        return permuted(self.keys(np.array([epoch])), chosen, self.size, inverse=True)
-
-
-@dataclass(frozen=True)
-class ByShard(Windows):
-    """Shuffles the shards, and the rows within each."""
-
-    numbers: np.ndarray  # of the shards
-    firsts: np.ndarray  # each one's first row in the set
-    rows: np.ndarray
-
-    def starts(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        distinct, nth = np.unique(epochs, return_inverse=True)
-        order = np.argsort(keys_of(self.seed, self.numbers, distinct[:, None])).ravel()
-        found, rows = locate(self.rows[order], nth * self.size + places)
-        shards = order[found]
-        return (self.firsts[shards] + self._within(shards, epochs, rows)) * self.width
-
-    def places(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        least, most, epochs = start // self.width, (stop - 1) // self.width, np.array([epoch])
-        first = int(self.firsts[0]) if self.size else 0
-        shards, rows = locate(self.rows, np.arange(max(0, least - first), min(self.size, most + 1 - first)))
-        order = np.argsort(keys_of(self.seed, self.numbers, epochs))
-        before = (np.cumsum(self.rows[order]) - self.rows[order])[np.argsort(order)]
-        return before[shards] + self._within(shards, epochs, rows, inverse=True)
-
-    def _within(
-        self, shards: np.ndarray, epochs: np.ndarray, rows: np.ndarray, inverse: bool = False
-    ) -> np.ndarray:
-        return permuted(
-            keys_of(self.seed + 1, self.numbers[shards], epochs), rows, self.rows[shards], inverse
-        )
-
-
-class InOrder(Windows):
-    def starts(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return places
 
 
 class Pool:
     kind: ClassVar[str]  # saved in states
+    streams: ClassVar[tuple[int, int]] = 64, MOST_STREAMS  # the fewest and the most
     name = ""  # of its lane, if it is one
-    difference = "the shards changed by more than appended data"  # for a state that it does not continue
-    weight = 1.0
-    # Whether each rank takes one unbroken stretch of an epoch, and not every nth window.
-    in_stretches = False
+    difference = "its shards hold other documents"  # for a state that it does not continue
+    weight = 1.0  # 0 in a set with no `mix`, where it is drawn by its size
+    exact = False  # whether its windows hold every token once, with padding where they must
+    hidden: Ranges | None = None  # slots that are never trained
+    contents: SetContents
+    shards: Sequence[Shard]  # in its line, end to end
     width: int
+    shift: bool  # whether a window's first token is no target
     extent: Any  # how much data it has, in plain JSON values
 
-    def windows(self, seed: int, lane: int, extent: Any) -> Windows:
+    def windows(self, extent: Any, since: Any = None, offset: int | None = None) -> Windows:
+        """Those at `extent` that it lacked at `since`, in an epoch that moved them by `offset`."""
         raise NotImplementedError
 
-    def added(self, windows: Windows, epoch: int, since: Any, extent: Any) -> Windows:
-        """What an epoch that began with `windows` gains when the pool grows from `since` to `extent`."""
+    def shuffle(self, windows: Windows, seed: int, lane: int) -> Shuffle:
+        plain = windows, self.width, seed, lane if self.name else None
+        if windows.size * self.width <= SMALL:
+            return Shuffle(*plain)
+        (fewest, most), chunks = self.streams, self.chunks(windows)
+        streams = 1 << max(0, (len(chunks) // CHUNKS_A_STREAM).bit_length() - 1)
+        return Streams(*plain, chunks, min(most, max(fewest, streams)))
+
+    def chunks(self, windows: Windows) -> np.ndarray:
+        """The sizes of the runs of windows that are read together."""
+        size = max(1, min(CHUNK_SLOTS // self.width, windows.size // self.streams[0]))
+        return np.diff(np.append(np.arange(0, windows.size, size), windows.size))
+
+    def slots(self, starts: np.ndarray) -> np.ndarray:
+        """Where these slots of its line are in the set's."""
         raise NotImplementedError
 
-    def rewritten(self, extent: Any, later: Any) -> tuple[int, int]:
-        """The range of slots whose windows at `extent` are gone at `later`."""
-        return 0, 0
-
-    def table(self, starts: np.ndarray) -> Table:
+    def in_line(self, slot: int) -> int | None:
+        """Where a slot of the set's line is in its own, if it is."""
         raise NotImplementedError
 
-    def first_slots(self) -> dict[int, int]:
-        """Where in the line each of its token files begins."""
-        raise NotImplementedError
+    def still_has(self, extent: Any) -> bool:
+        """Whether its line begins as it did at an extent of its history."""
+        return True
+
+    def own(self, bounds: np.ndarray) -> np.ndarray:
+        """The part of each window that no other window of an epoch is there to train."""
+        return bounds
 
     def mark(self) -> list[Any]:
         """Plain JSON values by which a saved state knows the pool again."""
@@ -149,113 +80,166 @@ class Pool:
         """Whether it begins with the data that `mark` was made from: `exactly`, in the same shards too."""
         return mark == self.mark()
 
+    def outline(self) -> dict[str, Any]:
+        """What its windows depend on, besides its extent and its documents' starts."""
+        return {"exact": self.exact}
+
+    def as_it_was(self, outline: Mapping[str, Any], starts: np.ndarray | None) -> Self:
+        """A pool with the windows of an earlier release, and nothing to read. `starts` were its documents'."""
+        earlier = copy.copy(self)
+        earlier.exact = bool(outline["exact"])
+        return earlier
+
 
 class TextLane(Pool):
     """Windows that share no target. The extent is the slot at which training stops."""
 
     kind = "lane"
 
-    def __init__(self, contents: SetContents, number: int, weight: float, width: int, stride: int) -> None:
-        self._contents, self._number, self._stride = contents, number, stride
-        self._file = contents.token_files[number]
-        self.name, self.weight, self.width, self.extent = (
-            self._file.name,
-            weight,
-            width,
-            self._file.train_stop,
-        )
-        self.difference = f"lane {self.name!r} does not begin with the tokens that it had there"
-        if self.extent < width:
+    def __init__(self, contents: SetContents, number: int, width: int, stride: int, exact: bool) -> None:
+        lane = contents.token_files[number]
+        self.contents, self.shards, self.name, self.extent = contents, lane.shards, lane.name, lane.train_stop
+        self.width, self.exact, self._stride, self._first = width, exact, stride, contents.firsts[number]
+        self.difference = f"lane {self.name!r} does not hold the documents that it had there"
+        self.shift = width > stride
+        self._samples: dict[int, str] = {}
+        if self.extent < (width - stride + 1 if exact else width):
             raise ShardmillError(
                 f"Lane {self.name!r} has {self.extent:,} tokens before its validation "
                 f"split, too few for a window of {width:,}. Lower `seq_len`."
             )
 
-    def windows(self, seed: int, lane: int, extent: int) -> Windows:
-        steps, slack = divmod(extent - self.width, self._stride)
-        return Grid(seed, lane, self.width, steps + 1, self._stride, slack=slack)
+    def weighted(self, weight: float, number: int = 1) -> Self:
+        """A lane that is repeated is a pool for each time, numbered from 1."""
+        pool = copy.copy(self)
+        pool.weight, pool.name = weight, self.name if number == 1 else f"{self.name}#{number}"
+        return pool
 
-    def added(self, windows: Windows, epoch: int, since: int, extent: int) -> Windows:
-        assert isinstance(windows, Grid)
-        first = windows.first_in(epoch)
-        had, has = ((stop - self.width - first) // self._stride + 1 for stop in (since, extent))
-        return replace(windows, size=has - had, first=first + had * self._stride, slack=0)
+    def windows(self, extent: int, since: int | None = None, offset: int | None = None) -> Windows:
+        width, stride, shift = self.width, self._stride, self.shift
+        if self.exact:
+            first = 0 if since is None else since - shift
+            return Grid(-((first + shift - extent) // stride), width, stride, first, stop=extent)
+        if offset is None:
+            steps, slack = divmod(extent - width, stride)
+            return Grid(steps + 1, width, stride, slack=slack)
+        had, has = (max(0, (stop - width - offset) // stride + 1) for stop in (since or 0, extent))
+        return Grid(has - had, width, stride, offset + had * stride)
 
-    def table(self, starts: np.ndarray) -> Table:
-        return Table(np.full(len(starts), self._number), starts, starts + self.width)
+    def slots(self, starts: np.ndarray) -> np.ndarray:
+        return self._first + starts
 
-    def first_slots(self) -> dict[int, int]:
-        return {self._number: 0}
+    def in_line(self, slot: int) -> int | None:
+        return slot - self._first if 0 <= slot - self._first < self.extent else None
+
+    def own(self, bounds: np.ndarray) -> np.ndarray:
+        return np.stack([bounds[0] + self.shift, bounds[1]])
 
     def mark(self) -> list[Any]:
-        return [self.extent, self._shards(self.extent), self._sample(self.extent)]
+        return [self.extent, self._fingerprint(self.extent), self._sample(self.extent)]
 
     def continues(self, mark: list[Any], exactly: bool) -> bool:
         extent, shards, sample = mark
         if extent > self.extent:
             return False
         # Another set may cut the same tokens into other shards.
-        return shards == self._shards(extent) if exactly else sample == self._sample(extent)
+        return shards == self._fingerprint(extent) if exactly else sample == self._sample(extent)
 
-    def _shards(self, stop: int) -> str:
-        shards = self._file.shards
-        ends = itertools.accumulate(shard.slots for shard in shards)
-        found = [shard.fingerprint for shard, end in zip(shards, ends, strict=True) if end <= stop]
-        return digest_of(found or self._contents.digest)[:16]
+    def _fingerprint(self, stop: int) -> str:
+        ends = itertools.accumulate(shard.slots for shard in self.shards)
+        found = [shard.fingerprint for shard, end in zip(self.shards, ends, strict=True) if end <= stop]
+        return digest_of(list(filter(None, found)) or self.contents.digest)[:16]
 
     def _sample(self, stop: int) -> str:
-        total, size = hashlib.sha256(), min(stop, SAMPLED_TOKENS)
-        for column in self._contents.tokens(self._number):
-            for start in ((stop - size) * n // (SAMPLES - 1) for n in range(SAMPLES)):
-                total.update(b"" if column is None else column[start : start + size].tobytes())
-        return total.hexdigest()[:16]
+        if stop not in self._samples:
+            total, size = hashlib.sha256(), min(stop, SAMPLED_TOKENS)
+            starts = [self._first + (stop - size) * n // (SAMPLES - 1) for n in range(SAMPLES)]
+            self.contents.fetch_ahead(np.array(starts))
+            for role, dtype in [("ids", "<u4"), ("mask", "u1")]:
+                for start in starts if role in self.shards[0].files else ():
+                    total.update(self.contents.column(role, start, start + size).astype(dtype).tobytes())
+            self._samples[stop] = total.hexdigest()[:16]
+        return self._samples[stop]
 
 
 class ChatLane(TextLane):
-    """Full windows that start at conversations, end before validation, and train something."""
+    """Windows that start at conversations, end before validation, and train something."""
 
-    def __init__(self, contents: SetContents, number: int, weight: float, width: int, stride: int) -> None:
-        super().__init__(contents, number, weight, width, stride)
+    def __init__(self, contents: SetContents, number: int, width: int, stride: int, exact: bool) -> None:
+        super().__init__(contents, number, width, stride, exact)
         self._bounds = conversations(contents, number, 0, self.extent)
-        self._openers, self._openings = tile(self._bounds, width), dict[int, np.ndarray]()
-        if not len(self._starts(self.extent)):
+        self._listed: dict[tuple[int, int | None], Listed] = {}
+        self._trains: dict[int, bool] = {}  # whether the window at each long conversation reaches a reply
+        self._readable = True
+        if not self.windows(self.extent).size:
             raise ShardmillError(
                 f"No window of {width:,} tokens in lane {self.name!r} reaches a reply. Raise `seq_len`."
             )
 
-    def windows(self, seed: int, lane: int, extent: int) -> Windows:
-        return Openings(seed, lane, self.width, len(starts := self._starts(extent)), starts)
+    def windows(self, extent: int, since: int | None = None, offset: int | None = None) -> Windows:
+        if (extent, since) not in self._listed:
+            bounds = self._bounds[: np.searchsorted(self._bounds, extent) + 1]
+            if self.exact:
+                bounds = bounds[bounds >= (since or 0)]
+                openers = tile(bounds, self.width)
+                stops = bounds[np.append(openers, -1)[1:]]
+            else:  # every window is full, so the last is pulled back
+                openers, last = tile(bounds, self.width), self._last(extent)
+                openers = np.append(openers[openers < last], last)
+                openers = openers[openers > (self._last(since) if since else -1)]
+                stops = bounds[openers] + self.width
+            starts, useful = bounds[openers], np.ones(len(openers), bool)
+            # Every conversation trains a token, so only a window that cuts its first one can be all prompt.
+            cut = np.flatnonzero(bounds[openers + 1] - starts > self.width)
+            useful[cut] = self._reach_replies(starts[cut].tolist())
+            self._listed[extent, since] = Listed(
+                starts[useful], np.minimum(stops, starts + self.width)[useful]
+            )
+        return self._listed[extent, since]
 
-    def added(self, windows: Windows, epoch: int, since: int, extent: int) -> Windows:
-        starts = self._starts(extent)
-        starts = starts[starts > self._bounds[self._last(since)]]
-        return Openings(windows.seed, windows.lane, self.width, len(starts), starts)
+    def own(self, bounds: np.ndarray) -> np.ndarray:
+        """Without the beginning of the conversation that opens the next window."""
+        whole = self._bounds[np.searchsorted(self._bounds, bounds[1], "right") - 1]
+        return np.stack([bounds[0], np.where(whole > bounds[0], whole, bounds[1])])
+
+    def outline(self) -> dict[str, Any]:
+        return super().outline() | {"idle": sorted(at for at, trains in self._trains.items() if not trains)}
+
+    def as_it_was(self, outline: Mapping[str, Any], starts: np.ndarray | None) -> Self:
+        earlier = super().as_it_was(outline, starts)
+        earlier._listed = {}
+        if starts is not None:
+            earlier._bounds, earlier._readable = starts, False
+            earlier._trains = dict.fromkeys(outline.get("idle", ()), False)
+        return earlier
 
     def _last(self, stop: int) -> int:
         """The last conversation at which a full window can start."""
         return int(np.searchsorted(self._bounds, stop - self.width, "right")) - 1
 
-    def _starts(self, stop: int) -> np.ndarray:
-        if stop not in self._openings:
-            bounds, last, mask = self._bounds, self._last(stop), self._contents.tokens(self._number).mask
-            assert mask is not None
-            openers = np.append(self._openers[self._openers < last], last)
-            starts, useful = bounds[openers], np.ones(len(openers), bool)
-            # Every conversation trains a token, so only a window that cuts its first one can be all prompt.
-            cut = np.flatnonzero(bounds[openers + 1] - starts > self.width)
-            useful[cut] = [np.count_nonzero(mask[at + 1 : at + self.width]) for at in starts[cut].tolist()]
-            self._openings[stop] = starts[useful]
-        return self._openings[stop]
+    def _reach_replies(self, starts: list[int]) -> list[bool]:
+        unknown = [start for start in starts if start not in self._trains] if self._readable else []
+        for number, start in enumerate(unknown):
+            if not number % SAMPLES:
+                self.contents.fetch_ahead(self.slots(np.array(unknown[number : number + SAMPLES])))
+            at = self._first + start
+            self._trains[start] = bool(self.contents.column("mask", at + 1, at + self.width).any())
+        return [self._trains.get(start, True) for start in starts]
 
 
 def conversations(contents: SetContents, number: int, first: int, stop: int) -> np.ndarray:
-    """The starts from `first` on, and then `stop`."""
-    token_file, starts = contents.token_files[number], np.array(contents.starts(number)[:])
-    if not len(starts) or starts[0] != 0 or (starts[1:] <= starts[:-1]).any():
-        raise contents.files.damaged(
-            token_file.spans or token_file.starts or token_file.ids, "has starts that are out of order"
-        )
-    return np.append(starts[(starts >= first) & (starts < stop)], stop)
+    """The starts of a lane's conversations from the one that holds the slot `first`, and then `stop`."""
+    lane, found = contents.token_files[number], []
+    ends = itertools.accumulate(shard.slots for shard in lane.shards)
+    wanted = [(shard, end) for shard, end in zip(lane.shards, ends, strict=True) if end > first]
+    entries = contents.entries([shard for shard, _ in wanted], "starts", "<i8")
+    for (shard, end), starts in zip(wanted, entries, strict=True):
+        if not len(starts) or starts[0] != shard.start or (starts[1:] <= starts[:-1]).any():
+            raise contents.files.damaged(shard.files["starts"], "has starts that are out of order")
+        found.append(starts + (end - shard.slots - shard.start))
+    starts = np.concatenate([np.zeros(0, np.int64), *found])
+    starts = starts[max(0, int(np.searchsorted(starts, first, "right")) - 1) :]
+    return np.append(starts[starts < stop], stop)
 
 
 def tile(bounds: np.ndarray, width: int) -> np.ndarray:
@@ -270,122 +254,107 @@ def tile(bounds: np.ndarray, width: int) -> np.ndarray:
 
 
 class Rows(Pool):
-    """All rows, shuffled together. The extent is the number of shards, and the last one's rows and fingerprint."""
+    """The training shards' rows. The extent is the number of shards, and the last one's rows and fingerprint."""
 
     kind = "rows"
 
-    def __init__(self, contents: SetContents, width: int) -> None:
+    def __init__(self, contents: SetContents, width: int, shift: bool) -> None:
         files = {number: each for number, each in enumerate(contents.token_files) if each.train_stop}
         if not files:
             raise ShardmillError(f"The set in {contents.files.root} has no training rows.")
-        self._contents, self.width, self._numbers = contents, width, np.array(list(files))
-        self._rows = np.array([each.train_stop // width for each in files.values()], np.int64)
-        self._firsts = np.cumsum(self._rows) - self._rows
-        self._prints = [
-            (each.shards[0].fingerprint if each.shards else contents.digest)[:16] for each in files.values()
-        ]
-        self.extent = [len(files), int(self._rows[-1]), self._prints[-1]]
+        self.contents, self.width, self.shift, self.numbers = contents, width, shift, np.array(list(files))
+        self.shards = [each.shards[0] for each in files.values()]
+        self.rows = np.array([shard.slots // width for shard in self.shards], np.int64)
+        self.prints = [(shard.fingerprint or contents.digest)[:16] for shard in self.shards]
+        self.extent = [len(files), int(self.rows[-1]), self.prints[-1]]
+        self._firsts = np.array(contents.firsts)[self.numbers]
 
-    def windows(self, seed: int, lane: int, extent: list[Any]) -> Windows:
-        return self._shuffled(seed, 0, extent)
+    def count(self, extent: list[Any]) -> int:
+        return int(self.rows[: extent[0] - 1].sum()) + natural(extent[1])
 
-    def added(self, windows: Windows, epoch: int, since: list[Any], extent: list[Any]) -> Windows:
-        return self._shuffled(windows.seed, since[0] - any(self.rewritten(since, extent)), extent)
+    def windows(
+        self, extent: list[Any], since: list[Any] | None = None, offset: int | None = None
+    ) -> Windows:
+        had = self.count(since) if since else 0
+        return Grid(self.count(extent) - had, self.width, self.width, had * self.width)
 
-    def _shuffled(self, seed: int, first: int, extent: list[Any]) -> Windows:
-        """The rows of the shards from `first` on."""
-        skipped = int(self._rows[:first].sum())
-        size = int(self._firsts[extent[0] - 1]) + extent[1] - skipped
-        return Grid(seed, None, self.width, size, self.width, skipped * self.width)
+    def slots(self, starts: np.ndarray) -> np.ndarray:
+        shards, starts = locate(self.rows * self.width, starts)
+        return self._firsts[shards] + starts
 
-    def table(self, starts: np.ndarray) -> Table:
-        shards, starts = locate(self._rows * self.width, starts)
-        return Table(self._numbers[shards], starts, starts + self.width)
+    def in_line(self, slot: int) -> int | None:
+        shard = int(np.searchsorted(self._firsts, slot, "right")) - 1
+        inside = shard >= 0 and slot - self._firsts[shard] < self.rows[shard] * self.width
+        return int(self.rows[:shard].sum() * self.width + slot - self._firsts[shard]) if inside else None
 
-    def first_slots(self) -> dict[int, int]:
-        return dict(zip(self._numbers.tolist(), (self._firsts * self.width).tolist(), strict=True))
+    def still_has(self, extent: list[Any]) -> bool:
+        return self.prints[extent[0] - 1] == extent[2]
 
     def mark(self) -> list[Any]:
-        return [len(self._prints), digest_of(self._prints)]
+        return [len(self.prints), digest_of(self.prints)]
 
     def continues(self, mark: list[Any], exactly: bool) -> bool:
-        return digest_of(self._prints[: mark[0]]) == mark[1]
+        return digest_of(self.prints[: mark[0]]) == mark[1]
+
+    def outline(self) -> dict[str, Any]:
+        runs = [[rows, len(list(run))] for rows, run in itertools.groupby(self.rows.tolist())]
+        return super().outline() | {"rows": runs}
+
+    def as_it_was(self, outline: Mapping[str, Any], starts: np.ndarray | None) -> Self:
+        earlier = super().as_it_was(outline, starts)
+        earlier.rows = np.repeat(*np.array(outline["rows"], np.int64).T)
+        return earlier
 
 
 class CompressedRows(Rows):
-    """A compressed shard is read whole, so its rows stay together, and a rank inflates only its own stretch.
+    """A compressed shard is inflated whole, so it is one chunk, and few are open at a time."""
 
-    A refresh packs the last shard anew, together with the new documents.
-    """
+    kind, streams = "compressed", (4, 8)
 
-    kind, in_stretches = "compressed", True
-
-    def _shuffled(self, seed: int, first: int, extent: list[Any]) -> Windows:
-        own, rows = slice(first, extent[0]), np.append(self._rows[: extent[0] - 1], extent[1])[first:]
-        return ByShard(seed, None, self.width, int(rows.sum()), self._numbers[own], self._firsts[own], rows)
-
-    def rewritten(self, extent: list[Any], later: list[Any]) -> tuple[int, int]:
-        count, rows, fingerprint = extent
-        if fingerprint == (later[2] if later[0] == count else self._prints[count - 1]):
-            return 0, 0
-        first = int(self._firsts[count - 1])
-        return first * self.width, (first + rows) * self.width
+    def chunks(self, windows: Windows) -> np.ndarray:
+        sizes = np.diff(windows.before(np.cumsum(self.rows) * self.width), prepend=0)
+        return sizes[sizes > 0]
 
     def mark(self) -> list[Any]:
-        inputs = self._inputs if len(self._prints) == 1 else []
-        return [
-            len(self._prints),
-            digest_of(self._prints[:-1]),
-            self._prints[-1],
-            len(inputs),
-            digest_of(inputs),
-        ]
+        return [len(self.prints), digest_of(self.prints[:-1]), self.prints[-1]]
 
     def continues(self, mark: list[Any], exactly: bool) -> bool:
-        count, finished, last, files, inputs = mark
-        if count > len(self._prints) or digest_of(self._prints[: count - 1]) != finished:
-            return False
-        if self._prints[count - 1] == last:
-            return True
-        # With no finished shard to know the set by, its lock must have only gained files.
-        if count == 1 and not (0 < files < len(self._inputs) and digest_of(self._inputs[:files]) == inputs):
-            return False
-        warnings.warn(
-            "The refresh packed the set's last shard anew. Its rows count as new, so those of its documents "
-            "that this epoch has had will come once more.",
-            stacklevel=2,
-        )
-        return True
+        return self.keeps_finished(mark) and self.prints[mark[0] - 1] == mark[2]
 
-    @cached_property
-    def _inputs(self) -> list[list[Any]]:
-        files = self._contents.locked_files().values() if self._contents.has_lock else []
-        return sorted([file["id"], file["start"], file["size"]] for _, file in files)
+    def keeps_finished(self, mark: list[Any]) -> bool:
+        """Whether it has all the shards of `mark` but the last, which a refresh packs anew."""
+        return mark[0] <= len(self.prints) and digest_of(self.prints[: mark[0] - 1]) == mark[1]
 
 
 class Validation(Pool):
-    """Listed windows, once and in order. Its line has one slot for each."""
+    """Listed windows of the set's own line, once and in order."""
 
     kind, extent, difference = "validation", None, "the validation split is another"
 
     def __init__(
-        self, contents: SetContents, width: int, parts: dict[int, tuple[np.ndarray, np.ndarray]]
+        self,
+        contents: SetContents,
+        width: int,
+        parts: dict[int, tuple[np.ndarray, np.ndarray]],
+        hidden: Ranges | None = None,
     ) -> None:
-        columns = [(np.full(len(starts), number), starts, stops) for number, (starts, stops) in parts.items()]
-        self._table = np.concatenate([np.zeros((3, 0), np.int64), *columns], axis=1)
-        self.width, self.size = width, self._table.shape[1]
-        if not self.size:
+        """`parts` are starts and stops in each token file."""
+        bounds = [np.stack(own) + contents.firsts[number] for number, own in parts.items()]
+        self._windows = Listed(*np.concatenate([np.zeros((2, 0), np.int64), *bounds], axis=1))
+        self.contents, self.width, self.hidden = contents, width, hidden
+        self.shards = [s for number in parts for s in contents.token_files[number].shards if not s.train]
+        if not self._windows.size:
             raise ShardmillError(f"The set in {contents.files.root} has no validation split.")
-        shards = [shard for number in parts for shard in contents.token_files[number].shards]
-        self._digest = digest_of(
-            [shard.fingerprint for shard in shards if not shard.train] or contents.digest
-        )
+        self._digest = digest_of([s.fingerprint for s in self.shards if s.fingerprint] or contents.digest)
 
-    def windows(self, seed: int, lane: int, extent: None) -> Windows:
-        return InOrder(seed, None, 1, self.size)
+    def windows(self, extent: None, since: None = None, offset: int | None = None) -> Windows:
+        return self._windows
 
-    def table(self, starts: np.ndarray) -> Table:
-        return Table(*self._table[:, starts])
+    def shuffle(self, windows: Windows, seed: int, lane: int) -> Shuffle:
+        return InOrder(windows, self.width, seed, None)
+
+    def slots(self, starts: np.ndarray) -> np.ndarray:
+        return starts
 
     def mark(self) -> list[Any]:
-        return [self.size, self._digest]
+        return [self._windows.size, self._digest]

@@ -1,7 +1,10 @@
 """The arithmetic of orders. Any entry is computed directly, in either direction, so nothing is replayed."""
 
+import base64
 import functools
+import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +92,37 @@ def _shares(seed: int, weights: tuple[float, ...]) -> list[tuple[int, int]]:
     ]
 
 
+def spread(counts: Sequence[int], draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `interleave`, but the first `sum(counts)` draws take each lane exactly its count."""
+    if len(counts) == 1 or not len(draws):
+        return np.zeros(len(draws), np.int64), draws
+    half, (lanes, earlier) = len(counts) // 2, np.empty((2, len(draws)), np.int64)
+    first, total = sum(counts[:half]), sum(counts)
+    before = _even(_wide(draws, total), first, total).astype(np.int64)
+    taken = _even(_wide(draws, total) + 1, first, total).astype(np.int64) > before
+    lanes[taken], earlier[taken] = spread(counts[:half], before[taken])
+    lanes[~taken], earlier[~taken] = spread(counts[half:], (draws - before)[~taken])
+    return lanes + half * ~taken, earlier
+
+
+def spread_by_lane(counts: Sequence[int], draws: int) -> list[int]:
+    """How many of the first `draws` of `spread` take each lane."""
+    if len(counts) == 1 or not draws:
+        return [draws] * len(counts)
+    half = len(counts) // 2
+    before = _even(draws, sum(counts[:half]), sum(counts))
+    return spread_by_lane(counts[:half], before) + spread_by_lane(counts[half:], draws - before)
+
+
+def _even(draws: Any, count: int, total: int) -> Any:
+    return (draws * count + total // 2) // total
+
+
+def _wide(values: np.ndarray, total: int) -> np.ndarray:
+    """In a type that holds their product with `total`."""
+    return values if total < 1 << 31 else values.astype(object)
+
+
 def locate(sizes: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """With groups of these sizes end to end: each place's group, and its offset there."""
     ends = np.cumsum(sizes)
@@ -99,31 +133,72 @@ def locate(sizes: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarra
 class Ranges:
     """Ascending whole numbers, held as the ranges that they fill."""
 
-    def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
-        self._starts, self._sizes = starts[sizes > 0], sizes[sizes > 0]
-        self._firsts = np.cumsum(self._sizes) - self._sizes
-        self.size = int(self._sizes.sum())
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        """The ranges may overlap, and be in any order."""
+        starts, stops = np.sort(starts[stops > starts]), np.sort(stops[stops > starts])
+        gaps = starts[1:] > stops[:-1]
+        self.starts, self.stops = (
+            np.append(starts[:1], starts[1:][gaps]),
+            np.append(stops[:-1][gaps], stops[-1:]),
+        )
+        self._before = np.append(0, np.cumsum(self.stops - self.starts))
+        self.size = int(self._before[-1])
 
     @classmethod
-    def whole(cls, size: int) -> "Ranges":
-        return cls(np.array([0]), np.array([size]))
+    def whole(cls, stop: int, start: int = 0) -> "Ranges":
+        return cls(np.array([start]), np.array([stop]))
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        found, offsets = locate(self._sizes, places)
-        return self._starts[found] + offsets
+        found = np.searchsorted(self._before, places, "right") - 1
+        return self.starts[found] + places - self._before[found]
+
+    def below(self, numbers: np.ndarray) -> np.ndarray:
+        """How many are less than each of `numbers`."""
+        if not self.size:
+            return np.zeros_like(numbers)
+        found = np.searchsorted(self.starts, numbers)
+        return self._before[found] - np.maximum(0, self.stops[found - 1] - numbers) * (found > 0)
+
+    def has(self, numbers: np.ndarray) -> np.ndarray:
+        return self.below(numbers + 1) > self.below(numbers)
 
     def places(self, numbers: np.ndarray) -> np.ndarray:
         """The places of those of `numbers` that are here."""
-        found = np.searchsorted(self._starts + self._sizes, numbers, "right")
-        numbers, found = numbers[found < len(self._starts)], found[found < len(self._starts)]
-        offsets = numbers - self._starts[found]
-        return (self._firsts[found] + offsets)[offsets >= 0]
+        return self.below(numbers[self.has(numbers)])
 
     def without(self, starts: np.ndarray, stops: np.ndarray) -> "Ranges":
-        """Takes out ranges of places, which ascend and do not overlap."""
-        edges = np.unique(np.concatenate([self._firsts, starts, stops, [self.size]]))
-        kept = np.searchsorted(starts, edges[:-1], "right") == np.searchsorted(stops, edges[:-1], "right")
-        return Ranges(self.at(edges[:-1][kept]), np.diff(edges)[kept])
+        """Takes out ranges of places."""
+        starts, stops = starts[stops > starts], stops[stops > starts]
+        return self - Ranges(self.at(starts), self.at(stops - 1) + 1)
+
+    def __or__(self, other: "Ranges") -> "Ranges":
+        return Ranges(np.append(self.starts, other.starts), np.append(self.stops, other.stops))
+
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        edges = np.unique(np.concatenate([self.starts, self.stops, other.starts, other.stops]))
+        kept = self.has(edges[:-1]) & ~other.has(edges[:-1])
+        return Ranges(edges[:-1][kept], edges[1:][kept])
+
+    def text(self) -> str:
+        return as_text(np.diff(np.column_stack([self.starts, self.stops]).ravel(), prepend=0).astype("<i8"))
+
+    @classmethod
+    def parse(cls, text: str) -> "Ranges":
+        return cls(*np.cumsum(from_text(text, np.dtype("<i8"))).reshape(-1, 2).T)
+
+
+def as_text(values: np.ndarray) -> str:
+    """For a state. Each item's first byte comes first, then each one's second, since that deflates well."""
+    columns = np.ascontiguousarray(values).view(np.uint8).reshape(-1, values.itemsize).T
+    return base64.b64encode(zlib.compress(columns.tobytes(), 1)).decode()
+
+
+def from_text(text: str, dtype: np.dtype) -> np.ndarray:
+    try:
+        columns = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    except zlib.error:
+        raise ValueError("not an array") from None
+    return np.frombuffer(columns.reshape(dtype.itemsize, -1).T.tobytes(), dtype)
 
 
 class Stretches:
@@ -132,19 +207,20 @@ class Stretches:
     def __init__(self, size: int, count: int) -> None:
         self._count, (self._each, self._extra) = count, divmod(size, count)
         self._used = np.arange(min(size, count))
+        self.firsts = self._first(self._used)
 
     def at(self, draws: np.ndarray) -> np.ndarray:
         offsets, stretches = np.divmod(draws, self._count)
         return self._first(stretches) + offsets
 
     def draws(self, places: np.ndarray) -> np.ndarray:
-        stretches = np.searchsorted(self._first(self._used), places, "right") - 1
+        stretches = np.searchsorted(self.firsts, places, "right") - 1
         return (places - self._first(stretches)) * self._count + stretches
 
     def taken(self, draws: int) -> tuple[np.ndarray, np.ndarray]:
         """The starts and stops of what the first `draws` take."""
         each, extra = divmod(draws, self._count)
-        return self._first(self._used), self._first(self._used) + each + (self._used < extra)
+        return self.firsts, self.firsts + each + (self._used < extra)
 
     def _first(self, stretches: np.ndarray) -> np.ndarray:
         return stretches * self._each + np.minimum(stretches, self._extra)

@@ -1,20 +1,20 @@
 """Leads from a step to the records that it reads, and from a record to its steps."""
 
+import bisect
 import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.arrays import look_up
-from shardmill.reader.contents import LOCK_FILE, SPAN, SetContents, Table
-from shardmill.reader.files import MISSHAPEN, whole_number
-from shardmill.reader.schedule import DRAWS, Cursor, Schedule
+from shardmill.reader.contents import SPAN, SetContents, groups
+from shardmill.reader.files import LOCK_FILE, MISSHAPEN, Storage, whole_number
+from shardmill.reader.phases import DRAWS, Cursor
+from shardmill.reader.schedule import Drawn, Schedule
 
 SCANNED_SPANS = 1 << 20
 MOST_EPOCHS = 1000
@@ -105,22 +105,25 @@ class Origins:
         return a == b
 
 
-def decoder(folder: Path) -> Callable[[list[int]], str | None]:
+def decoder(files: Storage) -> Callable[[list[int]], str | None]:
     """Spells out control tokens. `shardmill.tokenizing` needs packages that a training machine may lack."""
+    name = "tokenizer/tokenizer." + ("json" if files.noted("tokenizer/tokenizer.json") else "model")
     try:
-        if (folder / "tokenizer.json").exists():
+        if name.endswith("json"):
             import tokenizers
 
-            loaded: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            loaded: Any = tokenizers.Tokenizer.from_str(str(files.read(files.whole(name)), "utf-8"))
             loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1.0
             return lambda ids: loaded.decode(ids, skip_special_tokens=False)
         import sentencepiece
 
-        model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+        model = sentencepiece.SentencePieceProcessor(model_proto=bytes(files.read(files.whole(name))))
     except ImportError:
         return lambda ids: None
+    except ShardmillError:
+        raise
     except Exception:  # the libraries raise no narrower one
-        raise ShardmillError(f"The tokenizer in {folder} cannot be loaded. Run `shardmill verify`.") from None
+        raise files.damaged(name, "cannot be loaded") from None
 
     def decode(ids: list[int]) -> str:
         parts, start = [], 0
@@ -132,30 +135,36 @@ def decoder(folder: Path) -> Callable[[list[int]], str | None]:
     return decode
 
 
+def _place(document: Document) -> tuple[int, ...]:
+    return document["step"], document["rank"], document["row"], document["column"]
+
+
 class Tracer:
-    def __init__(self, contents: SetContents, schedule: Schedule, shift: bool, count: int | None) -> None:
-        """`count` is the number of windows, if they end."""
-        if not contents.has_lock:
+    def __init__(self, contents: SetContents, schedule: Schedule, shift: bool, end: int) -> None:
+        """`end` is the draw at which the batches end."""
+        if not contents.files.noted(LOCK_FILE):
             raise ShardmillError(
                 f"Tracing needs the release's shardmill.json and {LOCK_FILE}, which {contents.files.root} lacks."
             )
-        self._contents, self._schedule, self._shift, self._count = contents, schedule, shift, count or DRAWS
+        self._contents, self._schedule, self._shift = contents, schedule, shift
+        self._ends = [phase.draw for phase in schedule.phases[1:]] + [end]
         with self._refusing_damage():
             self._origins = Origins(contents)
 
     def documents(self, step: int, rank: int | None) -> list[Document]:
         phases, step = self._schedule.phases, whole_number("step", step, 0, DRAWS)
         number = [number for number in self._schedule.stage() if phases[number].step <= step][-1]
-        phase, found = phases[number], []
-        whole_number("step", step, 0, DRAWS // (phase.batch_size * phase.world_size) - 1)
-        ranks = (
-            range(phase.world_size) if rank is None else [whole_number("rank", rank, 0, phase.world_size - 1)]
-        )
-        turns = (step - phase.step) * phase.batch_size + np.arange(phase.batch_size)
-        for rank in ranks:
-            own = turns[phase.draw + turns * phase.world_size + rank < self._count]
-            found += [document for document, _ in self._read(number, own, rank)]
-        return sorted(found, key=lambda each: (each["rank"], each["row"], each["column"]))
+        whole_number("step", step, 0, DRAWS // phases[number].global_size - 1)
+        if rank is not None:
+            whole_number("rank", rank, 0, phases[number].world_size - 1)
+        if not self._traceable(number):
+            raise ShardmillError(
+                "That step read shards that a refresh has since written or packed anew. Trace it in the release "
+                "of its time."
+            )
+        drawn = self._schedule.drawn(number, step, 1, self._ends[number])
+        found = self._read(number, drawn, np.full(len(drawn.ranks), rank is None) | (drawn.ranks == rank))
+        return sorted((each for each, _ in found), key=_place)
 
     def steps(self, file: str, line: int, now: int, until: int | None) -> list[Document]:
         schedule, found = self._schedule, []
@@ -163,86 +172,101 @@ class Tracer:
             records = self._origins.find(os.fspath(file), whole_number("line", line, 1))
         spans = list(self._spans_of(records))
         limit = DRAWS if until is None else whole_number("until", until, 0)
-        for number in schedule.stage():
+        for number in filter(self._traceable, schedule.stage()):
             phase, last = schedule.phases[number], number == len(schedule.phases) - 1
             end = min(limit, DRAWS if last else schedule.phases[number + 1].step)
             reach = now + 1 if end == DRAWS else max(end, phase.step)
-            taken, turns = phase.taken(phase.draws_before(reach)), set()
+            taken, steps = phase.taken(min(phase.draws_before(reach), self._ends[number])), set()
             for lane, cursor in schedule.cursors[number].items():
-                epochs = max(cursor.epochs(taken[lane]), int(end == DRAWS and cursor.begins_an_epoch))
-                turns |= {schedule.turn_of(number, lane, draw) for draw in self._draws(cursor, spans, epochs)}
-            for turn, rank in sorted(turns):
-                if phase.step + turn // phase.batch_size < end:
-                    found += [
-                        each for each, key in self._read(number, np.array([turn]), rank) if key in records
-                    ]
-        return sorted(found, key=lambda each: (each["step"], each["rank"], each["row"], each["column"]))
+                epochs = max(cursor.epochs(taken[lane]), int(end == DRAWS and not cursor.left))
+                steps |= {schedule.step_of(number, lane, draw) for draw in self._draws(cursor, spans, epochs)}
+            for step in (step for step in steps if phase.step <= step < end):
+                drawn = schedule.drawn(number, step, 1, self._ends[number])
+                near = np.zeros(len(drawn.slots), bool)
+                for start, stop in spans:
+                    near |= (drawn.slots < stop) & (drawn.slots + drawn.lengths > start)
+                found += [each for each, key in self._read(number, drawn, near) if key in records]
+        return sorted(found, key=_place)
 
-    def _spans_of(self, records: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-        """The token file, start and stop of each span of these records."""
-        for number, token_file in enumerate(self._contents.token_files):
-            column = self._contents.column(token_file, "spans", SPAN)
+    def _traceable(self, number: int) -> bool:
+        """Whether the release still has the windows of a phase."""
+        cursors = self._schedule.cursors[number]
+        whole = len(cursors) == len(self._schedule.phases[number].shares)
+        return whole and all(cursor.pool.still_has(cursor.extent) for cursor in cursors.values())
+
+    def _spans_of(self, records: list[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+        """The start and stop of each span of these records, in the set's line."""
+        shards, offset = self._contents.shards, 0
+        for shard, column in zip(shards, self._contents.entries(shards, "documents", SPAN), strict=True):
             for first in range(0, len(column), SCANNED_SPANS):
                 spans = column[first : first + SCANNED_SPANS]
-                for at in np.flatnonzero(np.isin(spans["row"], [row for _, _, row in records])).tolist():
-                    if spans[at].item()[4:] in records:
-                        start = int(self._contents.starts(number)[first + at : first + at + 1][0])
-                        yield number, start, start + int(spans[at]["length"])
+                for start, length, _, _, *record in spans[
+                    np.isin(spans["row"], [r[2] for r in records])
+                ].tolist():
+                    if tuple(record) in records:
+                        yield offset + start - shard.start, offset + start - shard.start + length
+            offset += shard.slots
 
     @staticmethod
-    def _draws(cursor: Cursor, spans: list[tuple[int, int, int]], epochs: int) -> Iterator[int]:
-        pool, firsts = cursor.pool, cursor.pool.first_slots()
-        gone, stop_of_gone = pool.rewritten(cursor.extent, pool.extent)
-        for number, start, stop in spans:
-            if number in firsts and not (stop_of_gone and firsts[number] >= gone):
+    def _draws(cursor: Cursor, spans: list[tuple[int, int]], epochs: int) -> Iterator[int]:
+        for start, stop in spans:
+            if (own := cursor.pool.in_line(start)) is not None:
                 if epochs > MOST_EPOCHS:
                     raise ShardmillError(
                         f"That is {epochs:,} epochs of the record's lane, and at most {MOST_EPOCHS:,} are "
                         "searched. Give a lower `until`."
                     )
-                yield from cursor.draws(firsts[number] + start, firsts[number] + stop, epochs)
+                yield from cursor.draws(own, own + stop - start, epochs)
 
-    def _read(self, number: int, turns: np.ndarray, rank: int) -> Iterator[tuple[Document, tuple[int, ...]]]:
-        """Each document of a rank's windows at these turns of a phase, with its file, piece and row."""
-        phase = self._schedule.phases[number]
-        for cursor, own, starts in self._schedule.starts(number, turns, rank):
-            gone, stop = cursor.pool.rewritten(cursor.extent, cursor.pool.extent)
-            if ((starts >= gone) & (starts < stop)).any():
-                raise ShardmillError(
-                    "That step read a shard that a refresh has since packed anew. Trace it in the release of its time."
-                )
-            table = look_up(self._contents, Table(*cursor.pool.table(starts)))
-            for turn, window in zip(turns[own].tolist(), table.tolist(), strict=True):
-                steps, row = divmod(turn, phase.batch_size)
-                with self._refusing_damage():
-                    yield from self._in_window(
-                        {"step": phase.step + steps, "rank": rank, "row": row}, *window
-                    )
+    def _read(self, number: int, drawn: Drawn, chosen: np.ndarray) -> list[tuple[Document, tuple[int, ...]]]:
+        """Each document of the chosen windows of one step, with its file, piece and row."""
+        rows = np.empty_like(drawn.ranks)
+        for _, own in groups(drawn.ranks):
+            rows[own] = np.arange(len(own))
+        drawn, rows, found = drawn.only(chosen), rows[chosen], list[Any]()
+        hidden, loaded = self._schedule.hidden(number, drawn), dict(self._contents.loaded)
+        self._contents.fetch_ahead(drawn.slots)
+        with self._refusing_damage():
+            for at, (start, length) in enumerate(
+                zip(drawn.slots.tolist(), drawn.lengths.tolist(), strict=True)
+            ):
+                place = {"step": int(drawn.steps[at]), "rank": int(drawn.ranks[at]), "row": int(rows[at])}
+                found += self._in_window(place, start, start + length, hidden.get(at, np.zeros(length, bool)))
+        self._contents.loaded = loaded
+        return found
 
     def _in_window(
-        self, place: dict[str, int], number: int, start: int, stop: int, filled: int, first: int, last: int
+        self, place: dict[str, int], start: int, stop: int, hidden: np.ndarray
     ) -> Iterator[tuple[Any, tuple[int, ...]]]:
-        contents, own = self._contents, slice(max(0, first - 1), last)
-        token_file, (ids, mask) = contents.token_files[number], contents.tokens(number)
-        spans = contents.column(token_file, "spans", SPAN)[own].tolist()
-        for begin, (_, length, lane, flags, *record) in zip(
-            contents.starts(number)[own].tolist(), spans, strict=True
-        ):
-            a, b = max(start, begin), min(stop, begin + length)
-            if a < b:
-                target = max(a, start + self._shift)
+        contents, spans, shown = self._contents, {}, ~hidden[: stop - start]
+        for block in contents.blocks(start, stop):
+            least, most = (bisect.bisect_right(block.starts, at - block.offset) for at in (start, stop - 1))
+            for begin, length, lane, *more in block.spans[max(0, least - 1) : most].tolist():
+                spans[block.offset + begin] = length, block.shard.lanes[lane], *more
+        ids = contents.column("ids", start, stop)
+        trained = shown & (True if block.mask is None else contents.column("mask", start, stop) != 0)
+        trained[: int(self._shift)] = False
+        for begin, (length, lane, flags, *record) in spans.items():
+            a, b = max(0, begin - start), min(stop, begin + length) - start
+            if a < b and shown[a:b].any():
+                column, own = a, np.arange(a, b)
+                if contents.separate_documents:  # what is hidden was taken out of the row
+                    column, own = int(shown[:a].sum()), own[shown[a:b]]
+                    trained[own[np.diff(own, prepend=-2) > 1]] = False
                 facts = {
-                    "tokens": b - a,
-                    "trained_tokens": b - target if mask is None else int(np.count_nonzero(mask[target:b])),
-                    "whole": b - a == length and not flags,
-                    "text": self._decode(ids[a:b].tolist()),
+                    "tokens": len(own),
+                    "trained_tokens": int(trained[own].sum()),
+                    "whole": len(own) == length and not flags,
+                    "text": self._decode(ids[own].tolist()),
                 }
-                where = {"column": a - start, "lane": token_file.lanes[lane], **self._origins.of(*record)}
-                yield place | where | facts, tuple(record)
+                yield (
+                    place | {"column": column, "lane": lane, **self._origins.of(*record)} | facts,
+                    tuple(record),
+                )
 
     @cached_property
     def _decode(self) -> Callable[[list[int]], str | None]:
-        return decoder(self._contents.files.root / "tokenizer")
+        return decoder(self._contents.files)
 
     @contextlib.contextmanager
     def _refusing_damage(self) -> Iterator[None]:
