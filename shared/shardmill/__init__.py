@@ -13,7 +13,9 @@ __all__ = ["ShardmillError", "build", "log", "open_set", "publish", "rollback", 
 __version__ = "0.2.0"
 
 # Loaded on first use, since start-up is much of a small build.
-_HOMES = {"open_set": "shardmill.reader"} | dict.fromkeys(["build", "log", "publish", "rollback", "verify"], "shardmill.api")
+_HOMES = {"open_set": "shardmill.reader"} | dict.fromkeys(
+    ["build", "log", "publish", "rollback", "verify"], "shardmill.api"
+)
 
 
 def __getattr__(name: str) -> Any:

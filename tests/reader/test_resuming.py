@@ -175,7 +175,10 @@ def test_lanes_that_are_counted_get_exactly_their_counts(counts, scale):
 
 @given(*[st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)] * 2)
 def test_ranges_agree_with_sets(first, second):
-    (a, b), numbers = (Ranges(*np.array(each, int).reshape(-1, 2).T) for each in (first, second)), np.arange(32)
+    (a, b), numbers = (
+        (Ranges(*np.array(each, int).reshape(-1, 2).T) for each in (first, second)),
+        np.arange(32),
+    )
     x, y = ({n for start, stop in each for n in range(start, stop)} for each in (first, second))
     for ranges, wanted in [(a - b, x - y), (a | b, x | y), (Ranges.parse(a.text()), x)]:
         assert ranges.at(np.arange(ranges.size)).tolist() == sorted(wanted)

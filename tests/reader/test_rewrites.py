@@ -3,8 +3,8 @@ the tokens that were trained shows any repeat or gap."""
 
 import functools
 import itertools
-import operator
 import json
+import operator
 import pickle
 import random
 import shutil
@@ -29,7 +29,13 @@ FIRST_ID, CHARACTERS = 1000, 9000
 ALL = {"lanes": ["prose", "talk", "twice"]}
 SETS = {
     "flat": ALL | {"layout": "flat", "seq_len": 96, "shard_tokens": 700, "dtype": "uint16"},
-    "packed": {"layout": "packed", "lanes": ["prose", "talk"], "seq_len": 97, "rows_per_shard": 9, "dtype": "uint16"},
+    "packed": {
+        "layout": "packed",
+        "lanes": ["prose", "talk"],
+        "seq_len": 97,
+        "rows_per_shard": 9,
+        "dtype": "uint16",
+    },
     "one_shard": {"layout": "packed", "lanes": ["talk", "twice"], "seq_len": 97},
     "rows": {"layout": "rows", "lanes": ["prose"], "seq_len": 24, "rows_per_shard": 9},
     "weighted": {"layout": "flat", "mix": {"prose": 1}, "seq_len": 24, "shard_tokens": 700},
@@ -55,7 +61,11 @@ def give_each_character_a_token(tokenizer):
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
     """A release; after an append; after removals; and after both at once. Each with the ids of removed records."""
-    project, rng, unused = Project(tmp_path_factory.mktemp("rewrites")), random.Random(0), itertools.count(0x4E00)
+    project, rng, unused = (
+        Project(tmp_path_factory.mktemp("rewrites")),
+        random.Random(0),
+        itertools.count(0x4E00),
+    )
     edit_json(project.folder / "tokenizer/tokenizer.json", give_each_character_a_token)
     sources = {name: f"{name}.jsonl" for name in ALL["lanes"]}
     sets = {name: spec | {"folder": name} for name, spec in SETS.items()}
@@ -65,7 +75,12 @@ def versions(tmp_path_factory):
     def text(most):
         return "".join(chr(next(unused)) for _ in range(rng.randint(2, most)))
 
-    for count, places in [(40, []), (12, []), (0, [("prose", 3), ("talk", 30)]), (7, [("prose", 44), ("twice", 2)])]:
+    for count, places in [
+        (40, []),
+        (12, []),
+        (0, [("prose", 3), ("talk", 30)]),
+        (7, [("prose", 44), ("twice", 2)]),
+    ]:
         for name, line in places:
             gone |= {FIRST_ID + ord(each) - 0x4E00 for each in lines[name][line - 1]}
         if places:
@@ -131,7 +146,9 @@ def one_epoch(versions, name, phases, seed=0):
             if state:
                 batches.load_state_dict(state)
             left = len(batches)
-            taken = list(itertools.islice(through_workers(batches, workers), steps if number < len(phases) else None))
+            taken = list(
+                itertools.islice(through_workers(batches, workers), steps if number < len(phases) else None)
+            )
             assert len(taken) == (min(left, steps) if number < len(phases) else left)
             own.update(token for batch in taken for token in trained(batch))
         if len(taken) == left:
@@ -165,7 +182,12 @@ def test_fuzz_no_token_is_trained_twice_or_skipped(versions, name, monkeypatch):
             assert not own.keys() & versions[version].gone
         most, least = functools.reduce(operator.or_, (files[n] for n in counts)), files[last]
         if name == "packed":  # where a long text goes on in another row, that token is no target
-            cuts = {k for n in counts for k in least if k not in files[n] and k - 1 in files[n] and k + 1 in files[n]}
+            cuts = {
+                k
+                for n in counts
+                for k in least
+                if k not in files[n] and k - 1 in files[n] and k + 1 in files[n]
+            }
             least = Counter(least.keys() - cuts)
         if name == "chats":  # a window ends with the beginning of the next, and the lane's end is left out
             most, least = most + most, Counter({k: 1 for k in least if k < max(least) - 60})
@@ -182,7 +204,9 @@ def test_an_epoch_with_no_mix_has_every_token_as_often_as_its_lane_repeats(versi
     wanted, data = stored(versions[3].folder, name), open_set(versions[3].folder, name)
     assert set(wanted.values()) == {1, 2}
     for epochs in (1, 3):
-        found = Counter(token for batch in data.batches(7, epochs=epochs, shift=False) for token in trained(batch))
+        found = Counter(
+            token for batch in data.batches(7, epochs=epochs, shift=False) for token in trained(batch)
+        )
         assert found == Counter({token: epochs * count for token, count in wanted.items()})
 
 

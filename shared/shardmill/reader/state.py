@@ -46,7 +46,9 @@ class History(NamedTuple):
     def parse(cls, text: str) -> "History":
         phases, marks, keys, distinct, end = json.loads(text)
         outlines = {name: dict(distinct[key]) for name, key in keys.items()}
-        return cls([_phase(*phase) for phase in phases], dict(marks), outlines, whole_number("end", end, 0, DRAWS))
+        return cls(
+            [_phase(*phase) for phase in phases], dict(marks), outlines, whole_number("end", end, 0, DRAWS)
+        )
 
     def renamed(self, names: Mapping[str, str]) -> "History":
         # A pool that is not drawn from now must not keep a name that another has taken.
