@@ -293,6 +293,16 @@ def test_tools_that_the_system_prompt_lists_are_written_once(build):
     ) == f"[system]{listed}" + exchanges("QA")
 
 
+def test_choices_with_no_question_are_left_out(build):
+    records = [{"question": question, "choices": ["x", "y"], "answer": "B"} for question in ("", "Q")]
+    assert build(records) == exchanges(("Q\n\nA. x\nB. y", "B"))
+
+
+def test_turns_after_a_row_that_is_none_are_not_taken_as_texts(build):
+    with pytest.raises(ShardmillError, match="turns_by: chat_id"):
+        build([{"content": "(text)"}, {"chat_id": 1, **user("Q")}, {"chat_id": 1, **reply("A")}])
+
+
 def test_chatgpts_export_trains_the_branch_that_was_shown(build):
     def node(parent, role, text):
         return {

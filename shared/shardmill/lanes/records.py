@@ -202,8 +202,8 @@ def _refuse_loose_turns(
     job: Job, name: str, records: list[Any], files: Sequence[InputFile], reading: Reading, store: Store
 ) -> None:
     """Turns are gathered within a file, so a conversation must not go on in another."""
-    if not job.field and reading.turns_by is None and is_loose_turn(records[0]):
-        column = conversation_column(records[0])
+    if not job.field and reading.turns_by is None and 2 * sum(map(is_loose_turn, records)) > len(records):
+        column = conversation_column(records[-1])
         raise ShardmillError(
             f"{name} has one turn in each record. Set `turns_by: {column or 'COLUMN'}` to the column that names "
             "the conversation, or set `field` to take each turn as a text."

@@ -45,7 +45,7 @@ def with_context(row: Row, instruction: str, question: str) -> str:
         else:
             about += [text for text in _passages(cell.value) if text.strip() not in prompt]
     parts = [instruction, *about, question, *after]
-    if choices and not _has_choices(prompt, choices):
+    if choices and any(part.strip() for part in parts) and not _has_choices(prompt, choices):
         parts.append("\n".join(_lines(row, choices)))
     return "\n\n".join(filter(None, parts))
 
