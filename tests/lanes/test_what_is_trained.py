@@ -303,6 +303,12 @@ def test_turns_after_a_row_that_is_none_are_not_taken_as_texts(build):
         build([{"content": "(text)"}, {"chat_id": 1, **user("Q")}, {"chat_id": 1, **reply("A")}])
 
 
+def test_a_column_that_the_template_reads_reaches_it(project, build):
+    grounded = "{% for d in documents or [] %}<|im_start|>system\n{{ d.text }}<|im_end|>\n{% endfor %}"
+    byte_tokenizer(project.folder / "tokenizer", CONTROLS, grounded + TEMPLATE)
+    assert build(QUESTIONS["documents"][0]) == f"[system]{STORY}" + exchanges("QA")
+
+
 def test_chatgpts_export_trains_the_branch_that_was_shown(build):
     def node(parent, role, text):
         return {
