@@ -215,6 +215,11 @@ def test_a_file_without_a_column_of_where_is_named(project, spelling):
     assert project.documents("s") == ["a"]
 
 
+def test_a_rare_column_of_where_stops_nothing(built):
+    data = '{"text": "a", "lang": "en"}\n{"text": 5}\n{"text": "b"}\n{'
+    assert built("a.jsonl", data, {"where": {"lang": {"none_of": ["de"]}}}, max_broken=0.5) == ["a", "b"]
+
+
 def test_turns_are_gathered_from_anywhere_in_a_file(build):
     rng = random.Random(0)
     talks = [[(f"q{n}.{at}", f"a{n}.{at}") for at in range(rng.randint(1, 7))] for n in range(30)]

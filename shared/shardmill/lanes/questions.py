@@ -36,7 +36,7 @@ class SourceTotals:
 
     def add(self, piece: PieceAccount, file: str) -> None:
         self.records += piece.records
-        self.in_files[file] += piece.records - piece.broken
+        self.in_files[file] += piece.records
         self.dropped.update(piece.dropped)
         self.flagged.update(piece.flagged)
         for flag, count in piece.flagged.items():

@@ -52,11 +52,11 @@ def selector(job: Job, flagged: Counter[str]) -> Callable[[Any], Any]:
     filtered, wanted = set(map(folded, job.options.where)), split_named(job.split or "") or "train"
 
     def select(record: Any) -> Any:
-        if isinstance(record, Rejected):
-            raise record
         for column in counted:
             if value_at(record, column, ABSENT) is ABSENT:
                 flagged[f"without_{column}"] += 1
+        if isinstance(record, Rejected):
+            raise record
         if (
             type(record) is dict
             and job.split != "all"

@@ -77,10 +77,7 @@ class Survey:
     hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     widest_exchange: int = 0  # the most tokens that one reply needs, with its prompt
     validation: SourceSpec | None = None
-
-    @property
-    def has_validation(self) -> bool:
-        return self.validation is not None
+    has_validation: bool = False
 
     @property
     def totals(self) -> SourceTotals:
@@ -229,7 +226,7 @@ def with_validation(found: Survey, spec: SourceSpec, files: list[InputFile], sto
         return found
     if held.totals.unsupported() and found.job.options.unsupported == "stop":
         found = _tried(found, store, unsupported="inline") or found
-    return replace(found, validation=spec)
+    return replace(found, validation=spec, has_validation=True)
 
 
 def _conversations(job: Job, records: list[Any]) -> Iterator[list[Message]]:
