@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from functools import cached_property
 
 _numbers = itertools.count()
@@ -38,6 +39,7 @@ class Commit:
     parent: "Commit | None"
     message: str
     tree: dict
+    time: float = field(default_factory=time.time)
 
     @property
     def files(self):
@@ -61,3 +63,11 @@ class Repo:
         self.objects |= {blob.sha256: blob for blob in changes.values() if blob and blob.lfs}
         self.branches[branch] = self.commits[commit.sha] = commit
         return commit
+
+    def squash(self, branch, message):
+        """Only what a branch still leads to can be read afterwards."""
+        self.commit(branch, message, self.branches.pop(branch).tree)
+        self.commits = {}
+        for commit in self.branches.values():
+            while commit:
+                self.commits[commit.sha], commit = commit, commit.parent

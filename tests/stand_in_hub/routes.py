@@ -28,6 +28,9 @@ ROUTES = [
     ("paths", "POST", _API + r"/paths-info/(?P<revision>[^/]+)"),
     ("preupload", "POST", _API + r"/preupload/(?P<revision>[^/]+)"),
     ("commit", "POST", _API + r"/commit/(?P<revision>[^/]+)"),
+    ("commits", "GET", _API + r"/commits/(?P<revision>[^/]+)"),
+    ("refs", "GET", _API + r"/refs"),
+    ("squash", "POST", _API + r"/super-squash/(?P<revision>[^/]+)"),
     ("branch", "POST|DELETE", _API + r"/branch/(?P<branch>[^/]+)"),
     ("batch", "POST", _WEB + r"\.git/info/lfs/objects/batch"),
     ("upload", "PUT", r"/storage" + _WEB + r"/(?P<oid>\w{64})"),
@@ -39,7 +42,7 @@ ROUTES = [
     ("resolve", "GET|HEAD", _WEB + r"/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
     ("page", "GET|HEAD", r"/pages/(?P<path>.+)"),
 ]
-_WRITES = ("create", "preupload", "commit", "branch", "batch", "xet_token")
+_WRITES = ("create", "preupload", "commit", "squash", "branch", "batch", "xet_token")
 
 
 @dataclass
@@ -230,8 +233,30 @@ class Call:
         entries = {entry for path in paths for entry in (path, *path.parents[:-1])}
         if max(Counter(entry.parent for entry in entries).values()) > limits.folder_entries:
             raise Refusal(400, "Your push was rejected because it contains too many files per directory")
-        sha = self.repo.commit(self.parts["revision"], header["value"]["summary"], changes).sha
+        message = f"{header['value']['summary']}\n\n{header['value'].get('description', '')}".strip()
+        sha = self.repo.commit(self.parts["revision"], message, changes).sha
         return {"commitOid": sha, "commitUrl": f"{self.hub.url}{self.place}/commit/{sha}"}
+
+    def commits(self):
+        start, found, commit = int(self.query.get("cursor", [0])[0]), [], self.at
+        while commit:
+            title, _, message = commit.message.partition("\n\n")
+            date = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(commit.time))
+            found.append({"id": commit.sha, "title": title, "message": message, "date": date, "authors": []})
+            commit = commit.parent
+        following = f'<{self.hub.url}{self.path}?cursor={start + PAGE}>; rel="next"'
+        return Reply(found[start : start + PAGE], headers={"Link": following} if found[start + PAGE :] else {})
+
+    def refs(self):
+        branches = [
+            {"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit.sha}
+            for name, commit in self.repo.branches.items()
+        ]
+        return {"branches": branches, "tags": [], "converts": []}
+
+    def squash(self):
+        self.repo.squash(self.parts["revision"], json.loads(self.body)["message"])
+        return {}
 
     def branch(self):
         name = self.parts["branch"]

@@ -9,7 +9,7 @@ from shardmill.base.terminal import TerminalProgress, show, show_json
 from shardmill.building.context import Settings
 from shardmill.cli import JsonOption, RecipeArgument
 from shardmill.recipe.load import load_recipe
-from shardmill.recipe.publish import is_url
+from shardmill.recipe.publish import HubHistory, is_url
 from shardmill.tools import publish as publishing
 
 PATHS_SHOWN = 40
@@ -21,14 +21,21 @@ def publish(
         bool, typer.Option("--dry-run", help="Check and compare, but change nothing.")
     ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Replace a release that a recipe of another name published.")
+        bool, typer.Option("--replace", help="Take over: replace what another workspace, recipe or person put there.")
     ] = False,
+    allow_disclosure: Annotated[
+        bool, typer.Option("--allow-disclosure", help="Publish again what was removed or withheld there.")
+    ] = False,
+    hub_history: Annotated[
+        HubHistory | None,
+        typer.Option(help="What to do with a repo's earlier commits that hold removed or withheld data."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a recipe's release again, and publish it to its Hub repo, its URL or both."""
     progress = TerminalProgress()
     try:
-        done = publishing.publish(load_recipe(recipe), Settings(), dry_run, progress, replace)
+        done = publishing.publish(load_recipe(recipe), Settings(), dry_run, progress, replace, allow_disclosure=allow_disclosure, hub_history=hub_history)
     finally:
         progress.clear()
     if as_json:

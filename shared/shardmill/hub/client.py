@@ -27,7 +27,7 @@ from shardmill.base.disk import scratch_name
 from shardmill.base.errors import ShardmillError
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi
+    from huggingface_hub import GitCommitInfo, HfApi
 
 T = TypeVar("T")
 
@@ -52,14 +52,14 @@ class Interrupted(Exception):
     """A transfer went wrong in a way that another attempt may mend."""
 
 
-def with_retries(repo: str, page: str, attempt: Callable[[], T]) -> T:
+def with_retries(repo: str, page: str, attempt: Callable[[], T], attempts: int | None = None) -> T:
     """Calls `attempt` until it works, or fails in a way that waiting cannot mend. `page` is the repo's URL."""
     disable_progress_bars()
     # The client's warnings quote signed URLs.
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: _passing(_cause(error))),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        stop=tenacity.stop_after_attempt(attempts or ATTEMPTS),
         wait=_pause,
         sleep=time.sleep,
         # The client makes a new session after a failure.
@@ -198,8 +198,12 @@ class Repo:
     def _root(self) -> str:
         return f"{constants.ENDPOINT}/{'datasets/' if self.kind == 'dataset' else ''}{self.name}"
 
-    def with_retries(self, attempt: Callable[[], T]) -> T:
-        return with_retries(self.name, self.page, attempt)
+    def with_retries(self, attempt: Callable[[], T], attempts: int | None = None) -> T:
+        return with_retries(self.name, self.page, attempt, attempts)
+
+    def commits(self) -> "list[GitCommitInfo]":
+        """Those of `main`, newest first."""
+        return self.api.list_repo_commits(self.name, repo_type=self.kind)
 
     def commit(self, revision: str | None = None) -> str:
         """A gated repo shows its tree to anyone, so this also asks whether its files may be read."""

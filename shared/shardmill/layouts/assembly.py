@@ -10,11 +10,12 @@ from shardmill.base.digests import file_sha256
 from shardmill.base.disk import link_or_copy
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
-from shardmill.base.models import json_bytes
+from shardmill.base.models import Stored, json_bytes
 from shardmill.layouts import layout_of
 from shardmill.layouts.card import card, is_unedited
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, manifest_bytes, read_manifest
+from shardmill.release.public import public_index, public_lock
 
 
 class DataFile(NamedTuple):
@@ -36,40 +37,34 @@ def assemble(folder: Path, index: Index, lock: Lock, files: Sequence[tuple[str, 
 def assemble_public(release: Path, folder: Path) -> None:
     """Lays out the copy of `release` that may leave the machine. It must be checked in its turn.
 
-    Another version may have built it, so only the files that speak of a withheld lane are made again.
+    Another version may have built it, so only the files that speak of something private are made again.
     """
     index, listed = Index.read(release / INDEX_FILE), read_manifest(release)
+    lock = Lock.read(release / LOCK_FILE)
     text = (release / CARD_FILE).read_bytes() if (release / CARD_FILE).is_file() else b""
     if not text or (index.format > 1 and not is_unedited(text)):
         raise _altered(CARD_FILE)
-    public, made = _public(index), dict[str, bytes]()
-    for record in public.sets.values():
-        if any(lane.absent for lane in record.lanes.values()) or public.notices(record) != index.notices(
-            record
-        ):
-            made |= layout_of(record).manifests(public, record, Lock.read(release / LOCK_FILE))
-            # Keys that are newer than the index's format stay out of it.
-            made[INDEX_FILE] = json_bytes(public.model_dump(mode="json", exclude_unset=index.format == 1))
+    shown, shown_lock, made = public_index(index, lock), public_lock(index, lock), dict[str, bytes]()
+    if shown_lock != lock:
+        made[LOCK_FILE] = _in_own_format(shown_lock)
+    if shown != index:
+        made[INDEX_FILE], text = _in_own_format(shown), card(shown).encode()
+        for record in shown.sets.values():
+            manifests = layout_of(record).manifests(shown, record, shown_lock)
+            before = layout_of(record).manifests(index, index.sets[record.name], lock)
+            made |= {name: data for name, data in manifests.items() if data != before.get(name)}
     for name in made:  # making it again would hide any damage to it
         if not (release / name).is_file() or file_sha256(release / name) != listed.get(name):
             raise _altered(name)
-    withheld = _shard_files(index) - _shard_files(public)
-    kept = {name: DataFile(release / name, sha) for name, sha in listed.items() if name not in withheld}
+    private = _files(index) - _files(shown)
+    kept = {name: DataFile(release / name, sha) for name, sha in listed.items() if name not in private}
     files: dict[str, DataFile | bytes] = {**kept, **made}
-    _write(folder, files.items(), card(public).encode() if made else text)
+    _write(folder, files.items(), text)
 
 
-def _public(index: Index) -> Index:
-    """A warning may quote a record's keys or values, so those about a withheld lane stay behind too."""
-    secret = {
-        subject
-        for record in index.sets.values()
-        for name, lane in record.lanes.items()
-        if lane.withheld
-        for subject in (name, *lane.sources)
-    }
-    doubts = tuple(doubt for doubt in index.doubts if doubt.subject not in secret)
-    return index.public() if doubts == index.doubts else index.public().but(doubts=doubts)
+def _in_own_format(stored: Stored) -> bytes:
+    """Keys that are newer than the file's format stay out of it."""
+    return json_bytes(stored.model_dump(mode="json", exclude_unset=True))
 
 
 def _altered(name: str) -> ShardmillError:
@@ -97,7 +92,11 @@ def _made_from(index: Index, lock: Lock) -> dict[str, bytes]:
     return made
 
 
-def _shard_files(index: Index) -> set[str]:
+def _files(index: Index) -> set[str | None]:
+    """Those that the index names."""
+    shards = (shard for record in index.sets.values() for shard in record.shards)
     return {
-        path for record in index.sets.values() for shard in record.shards for path in shard.files.values()
+        *(path for shard in shards for path in shard.files.values()),
+        *(held.file for held in index.held_out.values()),
+        *(source.copy_to for source in index.sources.values()),
     }

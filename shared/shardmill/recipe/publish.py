@@ -1,6 +1,7 @@
 """Where a release is published, and what its card says."""
 
 import re
+from typing import Literal
 
 from pydantic import Field, field_validator
 
@@ -21,6 +22,7 @@ LICENSES = frozenset(
     other pddl postgresql unknown unlicense wtfpl zlib
     """.split()  # noqa: SIM905
 )
+HubHistory = Literal["squash", "keep"]
 _PART = r"\w([\w.-]{0,94}\w)?"
 
 
@@ -51,7 +53,12 @@ class PublishSpec(Model):
         description="An fsspec URL such as `s3://bucket/name`, beside or in place of `repo`.",
     )
     private: bool = Field(
-        True, description="Whether a new repo is private. An explicit `true` also refuses a public one."
+        True, description="Whether a new repo is private. A public repo is refused unless this is `false`."
+    )
+    hub_history: HubHistory | None = Field(
+        None,
+        description="What becomes of a repo's earlier commits when they hold removed or withheld data: `squash` "
+        "or `keep`. Without it, `publish` stops and asks.",
     )
     license: str = Field("other", description="One of the Hub's licence ids.")
     language: Strings = Field((), description="ISO 639 codes, `code` or `multilingual`, for the card.")

@@ -2,20 +2,21 @@
 
 import os
 import posixpath
-import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from shardmill.base.disk import flush, link_or_copy, locked, recover_folder, replace_folder, scratch_name
 from shardmill.base.errors import ShardmillError
+from shardmill.base.models import NewerFormat
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings
 from shardmill.hub.client import Entry, Repo
-from shardmill.recipe.publish import is_repo_name, is_url, shown_url
-from shardmill.release.index import INDEX_FILE
+from shardmill.recipe.publish import is_url, shown_url
+from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import (
     CARD_FILE,
     MANIFEST_FILE,
@@ -24,8 +25,11 @@ from shardmill.release.manifest import (
     parse_manifest,
     read_manifest,
 )
-from shardmill.tools.publish.bucket import POINTER_FILE, Bucket, Superseded
+from shardmill.tools.publish.bucket import Bucket, Superseded
+from shardmill.tools.publish.destination import is_full
 from shardmill.tools.publish.gate import refuse_failures
+from shardmill.tools.publish.log import commit_of, destination_name, digest_at
+from shardmill.tools.publish.receipts import ReceiptFile
 from shardmill.tools.storage import in_threads
 
 
@@ -44,15 +48,14 @@ class Remote(NamedTuple):
     commit: str
     entries: list[Entry]
     download: Callable[[Entry, Path], None]  # and verify
+    newest: Callable[[], str | None]  # the digest of the destination's newest release
 
 
 def fetch(
     name: str, folder: Path | None = None, revision: str | None = None, progress: Progress | None = None
 ) -> Fetched:
     """`name` is a Hub repo or a URL."""
-    name, progress = _without_hub(name), progress or Progress()
-    if not is_url(name) and not is_repo_name(name):
-        raise ShardmillError("Name a repo as `owner/name`, or give a URL such as `s3://bucket/name`.")
+    name, progress = destination_name(name), progress or Progress()
     folder = (folder or Path(posixpath.basename(shown_url(name) if is_url(name) else name))).resolve()
     if Path.cwd().is_relative_to(folder):
         raise ShardmillError(
@@ -62,21 +65,17 @@ def fetch(
         with locked(folder.with_name(f".{folder.name}.busy")):
             recover_folder(folder)
             _refuse_strangers(folder)
-            if not is_url(name):
-                return _replace(_on_hub(Repo(name), revision), folder, progress)
+            find = partial(_in_bucket, Bucket(name)) if is_url(name) else partial(_on_hub, Repo(name))
             try:
-                return _replace(_in_bucket(Bucket(name), revision), folder, progress)
+                done = _replace(remote := find(revision), folder, progress)
             except Superseded:
-                progress.say("A new release was published meanwhile. Fetching that one.")
-                return _replace(_in_bucket(Bucket(name), revision), folder, progress)
+                progress.say("A new release was published meanwhile. Starting again.")
+                done = _replace(remote := find(revision), folder, progress)
+            if receipt := ReceiptFile.of_folder(folder, name):
+                receipt.write(seen=[remote.newest()])
+            return done
     except OSError as error:
         raise ShardmillError(f"{folder.name} cannot be written: {error.strerror}.") from None
-
-
-def _without_hub(name: str) -> str:
-    """The repo's name, if `name` is its `hf://` URL or the page that `publish` prints."""
-    pages = "|".join(map(re.escape, ["hf://datasets/", "https://huggingface.co/datasets/", Repo("").page]))
-    return re.sub(f"^(?:{pages})(.*?)/?$", r"\1", name)
 
 
 def _refuse_strangers(folder: Path) -> None:
@@ -93,9 +92,29 @@ def _refuse_strangers(folder: Path) -> None:
         )
 
 
+def _refuse_losses(folder: Path, new: Index) -> None:
+    """A fetch replaces only what another fetch could bring back."""
+    try:
+        old = Index.read(folder / INDEX_FILE)
+    except NewerFormat:
+        raise
+    except ShardmillError:  # there is none, or the fetch repairs it
+        return
+    lanes = [(name, lane) for record in old.sets.values() for name, lane in record.lanes.items()]
+    if old.name != new.name:
+        held = f"a release of the recipe `{old.name}`, and this is one of `{new.name}`"
+    elif is_full(old) and not is_full(new):
+        held = "a full release, and this is a sample or a rehearsal"
+    elif withheld := [name for name, lane in lanes if lane.withheld and not lane.absent]:
+        held = f"the withheld lane `{withheld[0]}`, which no published copy has"
+    else:
+        return
+    raise ShardmillError(f"{folder.name} holds {held}. Name another folder, or move that one away.")
+
+
 def _on_hub(repo: Repo, revision: str | None) -> Remote:
     """Files that are not the release's are left there."""
-    commit = repo.with_retries(lambda: repo.commit(revision))
+    commit = commit_of(repo, revision)
     tree = repo.with_retries(lambda: repo.tree(commit))
     if absent := {MANIFEST_FILE, INDEX_FILE} - tree.keys():
         raise ShardmillError(f"`{repo.name}` holds no Shardmill release: it has no {max(absent)}.")
@@ -107,19 +126,29 @@ def _on_hub(repo: Repo, revision: str | None) -> Remote:
                 f"{path} in `{repo.name}` {fault} {MANIFEST_FILE}. Try an earlier --revision."
             )
     entries = [tree[path] for path in sorted({*listed, MANIFEST_FILE, CARD_FILE} & tree.keys())]
-    return Remote(commit, entries, lambda entry, target: repo.download(commit, entry, target))
+
+    def newest() -> str | None:
+        head = repo.with_retries(repo.commit) if revision else commit
+        return digest_at(repo, head, tree if head == commit else repo.with_retries(lambda: repo.tree(head)))
+
+    return Remote(commit, entries, lambda entry, target: repo.download(commit, entry, target), newest)
 
 
 def _in_bucket(bucket: Bucket, revision: str | None) -> Remote:
-    if not (pointer := bucket.pointer()):
-        raise ShardmillError(f"{bucket.name} holds no Shardmill release: it has no {POINTER_FILE}.")
-    if not pointer.release.startswith(revision or ""):
+    releases = bucket.releases()
+    found = [each for each in releases if each.release.startswith(revision or "")]
+    if revision and len(found) != 1:
         raise ShardmillError(
-            f"{bucket.name} keeps only its newest release, which is {pointer.release[:12]}. Leave out --revision."
+            f"{bucket.name} has {'several releases' if found else 'no release'} whose digest starts with "
+            f"`{revision[:64]}`. It keeps {', '.join(each.release[:12] for each in releases)}, newest first."
         )
-    entries = [Entry(path, file.size, file.sha256, True) for path, file in bucket.files(pointer).items()]
+    release = found[0]
+    files = bucket.files(release)
     return Remote(
-        pointer.release, entries, lambda entry, target: bucket.obtain(pointer, entry.path, entry.hash, target)
+        release.release,
+        [Entry(path, file.size, file.sha256, True) for path, file in files.items()],
+        lambda entry, target: bucket.obtain(release, entry.path, files[entry.path], target),
+        lambda: releases[0].release,
     )
 
 
@@ -138,7 +167,12 @@ def _replace(remote: Remote, folder: Path, progress: Progress) -> Fetched:
         return True
 
     try:
-        new = in_threads(obtain, list(firsts.values()), progress, "Fetching")
+        # The index comes first, since it says whether the folder may be replaced.
+        index = next(entry for entry in entries if entry.path == INDEX_FILE)
+        ordered = [index, *(entry for entry in firsts.values() if entry.hash != index.hash)]
+        firsts[index.hash], new = index, [obtain(index)]
+        _refuse_losses(folder, Index.read(staged / INDEX_FILE))
+        new += in_threads(obtain, ordered[1:], progress, "Fetching")
         for entry in entries:
             if entry is not firsts[entry.hash]:
                 link_or_copy(staged / firsts[entry.hash].path, staged / entry.path)
@@ -148,5 +182,5 @@ def _replace(remote: Remote, folder: Path, progress: Progress) -> Fetched:
         replace_folder(staged, folder)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-    sizes = [entry.size for entry, downloaded in zip(firsts.values(), new, strict=True) if downloaded]
+    sizes = [entry.size for entry, downloaded in zip(ordered, new, strict=True) if downloaded]
     return Fetched(folder, remote.commit, len(sizes), len(entries) - len(sizes), sum(sizes))

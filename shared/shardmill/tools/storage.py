@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from shardmill.base.digests import file_sha256
+from shardmill.base.disk import flush
 from shardmill.base.errors import ShardmillError, fsspec_errors
 from shardmill.base.progress import Progress
 from shardmill.recipe.publish import shown_url
@@ -55,6 +56,18 @@ def changed_since_check(name: str) -> ShardmillError:
     return ShardmillError(f"{name} changed after it was checked. Nothing was published. Build again.")
 
 
+def _link_new(source: Path, target: Path) -> None:
+    """fsspec's own exclusive write looks and then writes, which two processes can both do."""
+    target.parent.mkdir(exist_ok=True)
+    flush([source])
+    try:
+        target.hardlink_to(source)
+    except OSError:  # a file system without links. Where the target exists, this fails too
+        data = source.read_bytes()
+        with target.open("xb") as file:
+            file.write(data)
+
+
 class Storage:
     """Names are relative to the URL. Retries are the file system's own."""
 
@@ -96,6 +109,33 @@ class Storage:
         with fsspec_errors(self.name, "written"), self._writing(name, len(data)) as file:
             file.write(data)
 
+    def create(self, name: str, data: bytes, aside: str) -> bool:
+        """Writes a file unless there is one, and says whether `data` is now there. It appears whole.
+
+        `aside` is a name that no one else uses. S3 and Google Cloud Storage need none: they take the condition.
+        """
+        from fsspec.implementations.local import LocalFileSystem
+
+        try:
+            with fsspec_errors(self.name, "written"):
+                if isinstance(self._system, LocalFileSystem):
+                    self.write(aside, data)
+                    _link_new(Path(self._path(aside)), Path(self._path(name)))
+                else:
+                    self._create(self._path(name), data)
+        except ShardmillError:
+            # Stores report a file that exists in many ways, also after a retry of a write that arrived.
+            if self.read(name, 1) is None:
+                raise
+        return self.read(name, len(data) + 1) == data
+
+    def _create(self, path: str, data: bytes) -> None:
+        try:
+            self._system.pipe_file(path, data, mode="create")
+        except FileNotFoundError:  # only where folders are real
+            self._system.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._system.pipe_file(path, data, mode="create")
+
     def upload(self, source: Path, name: str, sha256: str | None = None) -> None:
         """The last block waits for the hash, so a file that has its full size there has the right bytes."""
         total, held, check = hashlib.sha256(), b"", _cancellation()
@@ -119,11 +159,6 @@ class Storage:
             in_threads(
                 lambda name: self.upload(folder / name, name), group, progress or Progress(), "Uploading"
             )
-
-    def move(self, name: str, target: str) -> None:
-        """Readers of `target` get its old bytes or its new ones: this is a rename, or a copy in the store."""
-        with fsspec_errors(self.name, "written"):
-            self._system.mv(self._path(name), self._path(target))
 
     def delete(self, name: str) -> None:
         with fsspec_errors(self.name, "cleared of old files"), contextlib.suppress(FileNotFoundError):

@@ -1,19 +1,18 @@
 """Publishes a recipe's release if its bytes pass every check now, and keeps receipts for the sensor."""
 
+import contextlib
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
-from shardmill.base.digests import digest
-from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
-from shardmill.base.models import Stored
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
 from shardmill.recipe.load import repo_variable, url_variable
 from shardmill.recipe.model import Recipe
-from shardmill.tools.publish.destination import Destination, LocalFiles
-from shardmill.tools.publish.gate import public_copy
+from shardmill.recipe.publish import HubHistory
+from shardmill.tools.publish.destination import Destination, LocalFiles, Request
+from shardmill.tools.publish.gate import PublicCopy, public_copy
+from shardmill.tools.publish.omitted import Omitted
+from shardmill.tools.publish.receipts import ReceiptFile
 
 __all__ = ["Delivery", "Published", "no_destination", "publish", "published_digest"]
 
@@ -41,27 +40,6 @@ class Published(Delivery):
     notices: tuple[str, ...]
 
 
-class Receipt(Stored):
-    repo: str  # for a URL, which may hold credentials, its digest
-    commit: str
-    release: str
-
-
-class _ReceiptFile(NamedTuple):
-    path: Path
-    destination: str
-
-    def release(self) -> str | None:
-        try:
-            receipt = Receipt.read(self.path)
-        except ShardmillError:
-            return None
-        return receipt.release if receipt.repo == self.destination else None
-
-    def write(self, commit: str, release: str) -> None:
-        write_whole(self.path, [Receipt(repo=self.destination, commit=commit, release=release).to_json()])
-
-
 def no_destination(recipe: Recipe) -> str:
     return (
         "Nothing is published until you name a repo or a URL. Set `publish.repo` or `publish.url` in the "
@@ -70,9 +48,20 @@ def no_destination(recipe: Recipe) -> str:
 
 
 def published_digest(recipe: Recipe, workspace: Workspace) -> str | None:
-    """The `release_digest` of the release that every destination holds. None if there is none, or a doubt."""
-    releases = {receipt.release() for receipt in _receipts(recipe, workspace)}
-    return releases.pop() if len(releases) == 1 else None
+    """The `release_digest` of the local release that every destination holds, or None.
+
+    It asks them. For one that cannot be reached, it goes by what this workspace last published there.
+    """
+    spec = recipe.publish
+    receipts = [ReceiptFile.of(recipe, workspace, name).read() for name in (spec.repo, spec.url) if name]
+    releases = {receipt and receipt.release for receipt in receipts}
+    if len(releases) != 1 or not all(releases):
+        return None
+    for place, receipt in zip(_destinations(recipe, workspace, Request(Progress())), receipts, strict=True):
+        with contextlib.suppress(ShardmillError):
+            if receipt and not place.is_at(receipt):
+                return None
+    return releases.pop()
 
 
 def publish(
@@ -81,27 +70,30 @@ def publish(
     dry_run: bool = False,
     progress: Progress | None = None,
     replace: bool = False,
+    *,
+    allow_disclosure: bool = False,
+    hub_history: HubHistory | None = None,
 ) -> Published:
-    """Nothing is sent until every destination has been compared. `replace` overwrites another recipe's release."""
+    """Nothing is sent until every destination has been compared. The last three arguments are the command's flags."""
     if not recipe.publish.destinations:
         raise ShardmillError(no_destination(recipe))
-    progress, done, differences = progress or Progress(), [], []
+    if hub_history not in (None, "squash", "keep"):
+        raise ShardmillError("`hub_history` is `squash` or `keep`.")
+    progress, done = progress or Progress(), []
+    request = Request(progress, 3, replace, allow_disclosure, hub_history or recipe.publish.hub_history)
     with public_copy(recipe, settings, progress) as copy:
-        places = _destinations(recipe, LocalFiles(copy.folder), progress, replace)
+        places = _destinations(recipe, settings.workspace, request)
         for place in places:
             progress.stage(f"Comparing with {place.name}")
-            differences.append(place.compare())
-        for place, found, receipt in zip(
-            places, differences, _receipts(recipe, settings.workspace), strict=True
-        ):
+            place.look()
+        local = _with_omissions(copy, places)
+        for place, found in [(place, place.compare(local)) for place in places]:
             commit = None if found else found.head
             if not dry_run:
-                # A failure may leave a switch unseen, or files to clear. After a rollback, the old receipt
-                # would hide both from the sensor.
-                if found:
-                    receipt.path.unlink(missing_ok=True)
+                # A failure may leave a switch unseen, or files to clear, so the sensor must try again.
+                place.receipt.write(seen=[place.digest, local.digest])
                 commit = place.send(found)
-                receipt.write(commit, copy.release)
+                place.receipt.write([local.digest], commit, copy.release)
             done.append(
                 Delivery(
                     place.name, place.url, commit, found.changed, found.deleted, found.unchanged, found.bytes
@@ -112,25 +104,32 @@ def publish(
         repo=recipe.publish.repo,
         digest=copy.release,
         destinations=tuple(done),
-        notices=tuple(notice for place in places for notice in place.notices),
+        notices=tuple(note for place in places for note in place.notes),
     )
 
 
-def _destinations(recipe: Recipe, local: LocalFiles, progress: Progress, replace: bool) -> list[Destination]:
+def _with_omissions(copy: PublicCopy, places: list[Destination]) -> LocalFiles:
+    """A lane that has left the recipe stays withheld, in case an older recipe publishes later."""
+    omitted = Omitted.of(copy.index, copy.private.removed)
+    for before in (place.held.omitted for place in places if place.held):
+        disclosed = before.disclosed_by(copy.index, copy.private.removed)
+        omitted |= Omitted(
+            lanes=tuple({*before.lanes} - {*disclosed.lanes}),
+            sources=tuple({*before.sources} - {*disclosed.sources}),
+        )
+    omitted.add_to(copy.folder)
+    return LocalFiles(copy.folder, copy.private, omitted)
+
+
+def _destinations(recipe: Recipe, workspace: Workspace, request: Request) -> list[Destination]:
     """Their clients are slow to import."""
-    places: list[Destination] = []
-    if recipe.publish.repo:
+    spec, places = recipe.publish, list[Destination]()
+    if spec.repo:
         from shardmill.tools.publish.hub import HubDestination
 
-        places.append(HubDestination(recipe.publish, local, progress, replace))
-    if recipe.publish.url:
-        from shardmill.tools.publish.bucket import BucketDestination
+        places.append(HubDestination(spec, request, ReceiptFile.of(recipe, workspace, spec.repo)))
+    if spec.url:
+        from shardmill.tools.publish.bucket_publishing import BucketDestination
 
-        places.append(BucketDestination(recipe.publish.url, local, progress, replace))
+        places.append(BucketDestination(spec.url, request, ReceiptFile.of(recipe, workspace, spec.url)))
     return places
-
-
-def _receipts(recipe: Recipe, workspace: Workspace) -> list[_ReceiptFile]:
-    spec = recipe.publish
-    files = {"published.json": spec.repo, "published-url.json": spec.url and digest(spec.url)}
-    return [_ReceiptFile(workspace.work(recipe) / file, name) for file, name in files.items() if name]

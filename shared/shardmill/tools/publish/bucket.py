@@ -1,164 +1,157 @@
-"""A release at a URL. Object stores have no commits, so files are named by hash and a pointer lists them.
+"""The releases at a URL. Object stores have no commits, so a publish commits by creating the next log entry.
 
-shardmill-release.json       the pointer: which recipe, which release, and the hash of its listing
-shardmill-objects/<sha256>   the listing, and each file that it names
+shardmill-log/00000007.json        an entry: the releases that are kept, newest first. It is never changed
+shardmill-release.json             a copy of a recent entry, from which readers look for later ones
+shardmill-objects/<sha256>.7-<id>  a release's listing, or a file that it names, sent for entry 7 by one publish
+
+Entry n may name only objects that entry n - 1 names and objects that were sent for n. So whatever was sent for
+n or earlier and is not named by n is never needed again, and anyone may delete it at any time.
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, NewerFormat, Stored
 from shardmill.base.progress import Progress
+from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import LARGEST
-from shardmill.tools.publish.destination import Destination, Difference, Held, LocalFiles
 from shardmill.tools.storage import Storage, in_threads
 
 POINTER_FILE = "shardmill-release.json"
+LOG = "shardmill-log"
 OBJECTS = "shardmill-objects"
-_SHA256 = "^[0-9a-f]{64}$"
-Sha256 = Annotated[str, Field(pattern=_SHA256)]
+_OBJECT = re.compile(r"^([0-9a-f]{64})(?:\.(\d{1,18})-[0-9a-f]{12})?$")
+ObjectName = Annotated[str, Field(pattern=_OBJECT.pattern)]
 
 
-class Pointer(Stored):
-    name: str
-    full: bool  # neither a sample nor a rehearsal
+class Release(Model):
     release: str  # the digest that `verify` reports for a fetched copy
-    listing: Sha256
+    name: str
+    listing: ObjectName
+    published: str | None = None
+    documents: int | None = None
+    tokens: int | None = None
+
+
+class LogEntry(Stored):
+    format: int = 3
+    number: NonNegativeInt = 0
+    releases: tuple[Release, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """There was no log, and the pointer was the only release."""
+        if fields.get("format") != 1:
+            return fields
+        return {"releases": [{key: fields.get(key) for key in ("release", "name", "listing")}]}
 
 
 class ListedFile(Model):
-    sha256: Sha256
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     size: NonNegativeInt
+    object: ObjectName | None = None  # format 1 named an object by its hash alone
+
+    @property
+    def stored_as(self) -> str:
+        return self.object or self.sha256
 
 
 class Listing(Stored):
+    format: int = 3
     files: dict[InsidePath, ListedFile]
 
 
+class Damaged(ShardmillError):
+    """Part of a release that the log names is missing or wrong."""
+
+
+class Superseded(ShardmillError):
+    """The release that was being read is no longer kept."""
+
+
+def _entry_file(number: int) -> str:
+    return f"{LOG}/{number:08d}.json"
+
+
+def sent_for(name: str) -> int | None:
+    """The number of the entry that an object was sent for. None for a file that is not an object."""
+    return int(found[2] or 0) if (found := _OBJECT.match(name)) else None
+
+
 class Bucket(Storage):
-    def pointer(self) -> Pointer | None:
-        data = self.read(POINTER_FILE, 1 << 16)
+    def head(self, repairing: bool = False) -> LogEntry:
+        """The newest entry, found without a listing. To one who is `repairing`, a damaged one has no releases."""
+        number, name, data = 0, POINTER_FILE, self.read(POINTER_FILE, LARGEST)
+        with contextlib.suppress(Damaged):  # it may be half written
+            number = self._entry(name, data).number
+        while (following := self.read(_entry_file(number + 1), LARGEST)) is not None:
+            number, name, data = number + 1, _entry_file(number + 1), following
         try:
-            return None if data is None else Pointer.parse(data, f"{self.name}/{POINTER_FILE}")
+            return self._entry(name, data).but(number=number)
+        except Damaged:
+            if repairing:
+                return LogEntry(number=number)
+            raise
+
+    def releases(self) -> tuple[Release, ...]:
+        """Newest first, and at least one."""
+        if not (releases := self.head().releases):
+            raise ShardmillError(f"{self.name} holds no Shardmill release: it has no {POINTER_FILE}.")
+        return releases
+
+    def files(self, release: Release) -> dict[str, ListedFile]:
+        data = self.contents(release, "The list of files", release.listing)
+        files = Listing.parse(data, f"The list of files in {self.name}").files
+        if INDEX_FILE not in files:
+            raise Damaged(f"The list of files in {self.name} lacks {INDEX_FILE}. Publish again.")
+        return files
+
+    def contents(self, release: Release, what: str, name: str) -> bytes:
+        data = self.read(f"{OBJECTS}/{name}", LARGEST)
+        self._confirm(release, what, name, None if data is None else hashlib.sha256(data).hexdigest())
+        return data or b""
+
+    def obtain(self, release: Release, path: str, file: ListedFile, target: Path) -> None:
+        self._confirm(release, path, file.stored_as, self.download(f"{OBJECTS}/{file.stored_as}", target))
+
+    def commit(self, entry: LogEntry, aside: str) -> bool:
+        """False if another publish has made an entry of that number."""
+        return self.create(_entry_file(entry.number), entry.to_json(), f"{OBJECTS}/{aside}")
+
+    def clean(self, entry: LogEntry, progress: Progress) -> None:
+        """Deletes what `entry` has made needless, which may be removed text or a lane that is withheld now."""
+        try:
+            named = {file.stored_as for each in entry.releases for file in self.files(each).values()}
+        except Superseded:  # whoever made the later entry does this
+            return
+        named |= {each.listing for each in entry.releases}
+        sent = {name: sent_for(name) for name in self.names(OBJECTS).keys() - named}
+        stale = [name for name, number in sent.items() if number is not None and number <= entry.number]
+        in_threads(lambda name: self.delete(f"{OBJECTS}/{name}"), stale, progress, "Deleting old")
+
+    def _entry(self, name: str, data: bytes | None) -> LogEntry:
+        try:
+            return LogEntry() if data is None else LogEntry.parse(data, f"{self.name}/{name}")
         except NewerFormat:
             raise
         except ShardmillError as error:
-            raise Damaged(str(error)) from None
+            raise Damaged(f"{error} `shardmill publish --replace` writes a new one.") from None
 
-    def files(self, pointer: Pointer) -> dict[str, ListedFile]:
-        data = self.read(f"{OBJECTS}/{pointer.listing}", LARGEST)
-        found = None if data is None else hashlib.sha256(data).hexdigest()
-        self._confirm(pointer, "The list of files", pointer.listing, found)
-        return Listing.parse(data or b"", f"The list of files in {self.name}").files
-
-    def obtain(self, pointer: Pointer, path: str, sha256: str, target: Path) -> None:
-        self._confirm(pointer, path, sha256, self.download(f"{OBJECTS}/{sha256}", target))
-
-    def _confirm(self, pointer: Pointer, what: str, sha256: str, found: str | None) -> None:
-        if found == sha256:
+    def _confirm(self, release: Release, what: str, name: str, found: str | None) -> None:
+        if found == name[:64]:
             return
-        if self.pointer() != pointer:
+        if release not in self.head().releases:
             raise Superseded(f"{self.name} got a new release during the fetch. Fetch again.")
         if found is None:
             raise Damaged(f"{what} is missing from {self.name}. Publish again.")
         raise Damaged(
             f"{what} of {self.name} arrived with the wrong bytes. If that happens again, delete "
-            f"{OBJECTS}/{sha256} there and publish again."
+            f"{OBJECTS}/{name} there and publish again."
         )
-
-
-class Damaged(ShardmillError):
-    """A file of the current release is missing or wrong."""
-
-
-class Superseded(ShardmillError):
-    """A publish has replaced the release that was being read."""
-
-
-class BucketDestination(Destination):
-    def __init__(self, url: str, local: LocalFiles, progress: Progress, replace: bool) -> None:
-        self._bucket, index = Bucket(url), local.index
-        super().__init__(self._bucket.name, self._bucket.name, local, progress, replace)
-        files = {
-            path: ListedFile(sha256=local.hashes[path], size=local.size(path))
-            for path in sorted(local.hashes)
-        }
-        self._files, self._listing = files, Listing(files=files).to_json()
-        self._pointer = Pointer(
-            name=index.name,
-            full=not index.sample and index.scale == 1,
-            release=local.digest,
-            listing=hashlib.sha256(self._listing).hexdigest(),
-        )
-        self._sizes = {file.sha256: file.size for file in files.values()}
-        self._sizes[self._pointer.listing] = len(self._listing)
-
-    def compare(self) -> Difference:
-        pointer, before = self._replaceable(), {}
-        with contextlib.suppress(Damaged):  # publishing repairs it
-            before = self._bucket.files(pointer) if pointer else {}
-        lacking = self._lacking()
-        changed = [
-            path for path, file in self._files.items() if file != before.get(path) or file.sha256 in lacking
-        ]
-        difference = self.local.difference(
-            pointer.release if pointer else None, changed, before.keys() - self._files.keys()
-        )
-        return dataclasses.replace(
-            difference, bytes=sum(self._sizes[each] for each in lacking - {self._pointer.listing})
-        )
-
-    def send(self, difference: Difference) -> str:
-        bucket, pointer = self._bucket, self._pointer
-        paths = {file.sha256: path for path, file in self._files.items()}
-
-        def upload(sha256: str) -> None:
-            if sha256 == pointer.listing:
-                bucket.write(f"{OBJECTS}/{sha256}", self._listing)
-            else:
-                bucket.upload(self.local.folder / paths[sha256], f"{OBJECTS}/{sha256}", sha256)
-
-        in_threads(upload, sorted(self._lacking()), self.progress, "Uploading")
-        self._confirm(not self._lacking())
-        if self._replaceable() != pointer:
-            # Written aside first, since a folder or an SFTP server would show it half written.
-            aside = f"{OBJECTS}/{hashlib.sha256(pointer.to_json()).hexdigest()}"
-            bucket.write(aside, pointer.to_json())
-            bucket.move(aside, POINTER_FILE)
-        # What an older release or a killed publish left may be a lane that is withheld now, or removed text.
-        stale = [
-            name for name in bucket.names(OBJECTS) if name not in self._sizes and re.match(_SHA256, name)
-        ]
-        self._confirm(not self._lacking() and bucket.pointer() == pointer)
-        in_threads(lambda name: bucket.delete(f"{OBJECTS}/{name}"), stale, self.progress, "Deleting old")
-        return pointer.release
-
-    def _replaceable(self) -> Pointer | None:
-        """The pointer that is there now. Refuses one that must stay."""
-        try:
-            pointer = self._bucket.pointer()
-        except Damaged as error:
-            if self.replace:
-                return None
-            raise ShardmillError(f"{error} `shardmill publish --replace` writes it again.") from None
-        if pointer:
-            self.refuse_replacing(Held(pointer.name, pointer.full))
-        return pointer
-
-    def _lacking(self) -> set[str]:
-        """An object that a kill cut short has the wrong size."""
-        found = self._bucket.names(OBJECTS)
-        return {sha256 for sha256, size in self._sizes.items() if found.get(sha256) != size}
-
-    def _confirm(self, as_sent: bool) -> None:
-        if not as_sent:
-            raise ShardmillError(
-                f"{self.name} does not hold what was sent. Another publish may be writing there. Publish again."
-            )

@@ -2,16 +2,42 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, Self
-
-import orjson
 
 from shardmill.base.digests import file_sha256
+from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
+from shardmill.filters.removals import REMOVED_FILE
+from shardmill.recipe.publish import HubHistory
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
+from shardmill.tools.publish.omitted import Held, Omitted, Private
+from shardmill.tools.publish.receipts import Receipt, ReceiptFile
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of one publish."""
+
+    progress: Progress
+    keep: int = 1  # releases at a URL
+    replace: bool = False
+    allow_disclosure: bool = False
+    hub_history: HubHistory | None = None
+
+
+@dataclass(frozen=True)
+class PublishedRelease:
+    """A release in a destination's log. Earlier versions recorded only its digest and name."""
+
+    digest: str
+    name: str
+    published: str | None = None  # ISO 8601, in UTC
+    documents: int | None = None
+    tokens: int | None = None
+    commit: str | None = None  # on the Hub
 
 
 @dataclass(frozen=True)
@@ -26,18 +52,28 @@ class Difference:
         return bool(self.changed or self.deleted)
 
 
-class LocalFiles:
-    """A checked release's files, with the hashes that they had when they were checked."""
+class Overtaken(ShardmillError):
+    """The destination's newest release is not the one that this workspace last saw."""
 
-    def __init__(self, folder: Path) -> None:
+
+def is_full(index: Index) -> bool:
+    return not index.sample and index.scale == 1
+
+
+def shard_owners(index: Index) -> dict[str, str]:
+    """The set of each shard's file."""
+    return {
+        path: name for name, each in index.sets.items() for shard in each.shards for path in shard.files.values()
+    }
+
+
+class LocalFiles:
+    """A checked public copy's files, with the hashes that they had when they were checked."""
+
+    def __init__(self, folder: Path, private: Private, omitted: Omitted) -> None:
         self.folder, self.index, self.digest = folder, Index.read(folder / INDEX_FILE), release_digest(folder)
         self.hashes = read_manifest(folder) | {n: file_sha256(folder / n) for n in (CARD_FILE, MANIFEST_FILE)}
-        sets = self.index.sets
-        # The set of each shard's file.
-        self.owners = {
-            path: name for name in sets for shard in sets[name].shards for path in shard.files.values()
-        }
-        self.withheld = {name for each in sets.values() for name, lane in each.lanes.items() if lane.withheld}
+        self.owners, self.private, self.omitted = shard_owners(self.index), private, omitted
 
     def size(self, path: str) -> int:
         return (self.folder / path).stat().st_size
@@ -48,59 +84,101 @@ class LocalFiles:
         unchanged = tuple(sorted(self.hashes.keys() - {*changed}))
         return Difference(head, changed, tuple(sorted(deleted)), unchanged, size)
 
-
-class Held(NamedTuple):
-    """The release that a destination holds."""
-
-    name: str
-    full: bool  # neither a sample nor a rehearsal
-    published_lanes: frozenset[str] = frozenset()
-    shard_files: frozenset[str] = frozenset()
-
-    @classmethod
-    def parse(cls, index: bytes) -> Self | None:
-        """Takes only keys that every format has, since any version may have written it."""
-        try:
-            fields = orjson.loads(index)
-            shards = [shard for record in fields["sets"].values() for shard in record["shards"]]
-            return cls(
-                str(fields["name"]),
-                not fields["sample"] and fields["scale"] == 1,
-                frozenset(lane for shard in shards for lane in shard["lanes"]),
-                frozenset(path for shard in shards for path in shard["files"].values()),
-            )
-        except (ValueError, TypeError, KeyError, AttributeError):
-            return None
+    def summary(self) -> PublishedRelease:
+        counts = [each for record in self.index.sets.values() for each in record.totals().values()]
+        return PublishedRelease(
+            self.digest,
+            self.index.name,
+            datetime.now(UTC).isoformat(timespec="seconds"),
+            sum(each.documents for each in counts),
+            sum(each.tokens for each in counts),
+        )
 
 
 class Destination:
-    def __init__(self, name: str, url: str, local: LocalFiles, progress: Progress, replace: bool) -> None:
-        self.name, self.url = name, url  # both are safe to show
-        self.local, self.progress, self.replace = local, progress, replace
-        self.notices: list[str] = []
+    """Call `look`, `compare` and `send`, in that order."""
 
-    def compare(self) -> Difference:
+    local: LocalFiles
+
+    def __init__(self, name: str, url: str, request: Request, receipt: ReceiptFile) -> None:
+        self.name, self.url = name, url  # both are safe to show
+        self.request, self.progress, self.receipt = request, request.progress, receipt
+        self.notes: list[str] = []
+        self.digest: str | None = None  # of its newest release
+        self.held: Held | None = None  # that release, unless it is damaged
+
+    def look(self) -> None:
+        """Reads what is there now."""
+        raise NotImplementedError
+
+    def compare(self, local: LocalFiles) -> Difference:
         """Changes nothing, and refuses whatever can be known to fail."""
         raise NotImplementedError
 
     def send(self, difference: Difference) -> str:
-        """Switches readers to the release in one step, confirms it, and returns its revision."""
+        """Switches readers from the release that was compared to the new one in one step, or refuses.
+
+        Returns the new one's revision.
+        """
         raise NotImplementedError
 
-    def warn(self, text: str) -> None:
-        if text not in self.notices:
-            self.notices.append(text)
-            self.progress.say(text)
+    def is_at(self, receipt: Receipt) -> bool:
+        """Whether it still has what that publish left there. It asks, in a request or two."""
+        raise NotImplementedError
 
-    def refuse_replacing(self, held: Held) -> None:
-        index = self.local.index
-        if held.full and (index.sample or index.scale != 1):
+    def last_seen(self) -> set[str]:
+        receipt = self.receipt.read()
+        return {*(receipt.seen or (receipt.commit, receipt.release))} if receipt else set()
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self.progress.say(text)
+
+    def refuse_replacing(self) -> None:
+        index, held = self.local.index, self.held
+        if held and is_full(held.index) and not is_full(index):
             raise ShardmillError(
                 f"`{self.name}` holds a full release, which a {'sample' if index.sample else 'rehearsal'} "
                 "must not replace. Name another destination for it."
             )
-        if held.name != index.name and not self.replace:
+        if held and held.index.name != index.name and not self.request.replace:
             raise ShardmillError(
-                f"`{self.name}` holds a release of the recipe `{held.name[:80]}`, which publishing `{index.name}` "
-                "would delete. Name another destination, or run `shardmill publish --replace` once."
+                f"`{self.name}` holds a release of the recipe `{held.index.name}`, which publishing `{index.name}` "
+                "would replace. Name another destination, or run `shardmill publish --replace` once."
             )
+        if held and not self.request.allow_disclosure:
+            self._refuse_disclosing(held.omitted.disclosed_by(index, self.local.private.removed))
+        if not self.request.replace and self.digest not in {None, self.local.digest, *self.last_seen()}:
+            raise self._overtaken("was published or edited from elsewhere, and this workspace has not seen it")
+
+    def refuse_overtaken(self, compared: str | None) -> None:
+        """For a publish that has looked again. Even `--replace` replaces only the release that it compared."""
+        if self.digest not in (compared, self.local.digest):
+            raise self._overtaken("another publish put there during this one")
+
+    def _overtaken(self, how: str) -> Overtaken:
+        index = self.local.index
+        return Overtaken(
+            f"`{self.name}` holds the release {str(self.digest)[:12]}, which {how}. Nothing was published there. "
+            f"To go on from it, run `shardmill fetch {self.name} out/{'sample/' * index.sample}{index.name}`, build "
+            "and publish. To put this release in its place, run `shardmill publish --replace`."
+        )
+
+    def _refuse_disclosing(self, disclosed: Omitted) -> None:
+        if count := len(disclosed.removed):
+            cause = (
+                f"{count:,} removed record{'s' * (count > 1)} that this workspace's {REMOVED_FILE} lacks. Restore "
+                "that file, or copy it from the workspace where `shardmill remove` was run"
+            )
+        elif disclosed.lanes or disclosed.sources:
+            kind, names = ("lane", disclosed.lanes) if disclosed.lanes else ("source", disclosed.sources)
+            cause = (
+                f"the withheld {kind} {listed([f'`{name}`' for name in names], 3)}, which this release has. Set "
+                "`withhold` in this recipe too"
+            )
+        else:
+            return
+        raise ShardmillError(
+            f"Nothing was published: `{self.name}` has so far been published without {cause}, and build again. If "
+            "that data may be published now, run `shardmill publish --allow-disclosure` once."
+        )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardmill.base.disk import locked
 from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.progress import Progress
 from shardmill.base.workers import open_workers
 from shardmill.building.context import BuildContext, Settings, open_context
@@ -19,6 +20,7 @@ from shardmill.layouts.assembly import assemble_public
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import release_digest
+from shardmill.tools.publish.omitted import Private
 
 FAILURES_SHOWN = 3
 
@@ -26,6 +28,8 @@ FAILURES_SHOWN = 3
 class PublicCopy(NamedTuple):
     folder: Path
     release: str  # the digest of the local release that it was made from
+    index: Index  # that release's
+    private: Private
 
 
 @contextlib.contextmanager
@@ -39,12 +43,12 @@ def public_copy(recipe: Recipe, settings: Settings, progress: Progress) -> Itera
     with locked(lock, waiting=lambda: progress.say(f"Waiting for another publish of `{recipe.name}`.")):
         try:
             with open_context(recipe, settings, progress) as context:
-                digest = _snapshot(context, folder)
+                copy = _snapshot(context, folder)
             progress.stage("Checking")
             refuse_failures(
                 folder, settings, "Nothing was published. Run `shardmill build --recheck` on the recipe."
             )
-            yield PublicCopy(folder, digest)
+            yield copy
         finally:
             if folder.exists():
                 with open_context(recipe, settings, progress) as context, _keeping_check_record(context):
@@ -60,7 +64,7 @@ def refuse_failures(folder: Path, settings: Settings, advice: str) -> None:
         raise ShardmillError(f"The release fails its checks: {shown}{more}. {advice}")
 
 
-def _snapshot(context: BuildContext, folder: Path) -> str:
+def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
     if not context.release.is_dir():
         shown = os.path.relpath(context.release, context.settings.workspace.folder)
         raise ShardmillError(f"There is no release in {shown} to publish. Build it first.")
@@ -68,17 +72,18 @@ def _snapshot(context: BuildContext, folder: Path) -> str:
     if not (checked and checked.verdict.passed):
         context.progress.stage("Checking the local release")
         refuse_failures(context.release, context.settings, "Nothing was published. Build again to repair it.")
-    _refuse_leaks(context.recipe, Index.read(context.release / INDEX_FILE))
+    index, removals = Index.read(context.release / INDEX_FILE), Removals.read(context.recipe.folders)
+    _refuse_leaks(context.recipe, index, removals)
     with _keeping_check_record(context):
         shutil.rmtree(folder, ignore_errors=True)
         assemble_public(context.release, folder)
-    return release_digest(context.release)
+    private = Private.of(index, Lock.read(context.release / LOCK_FILE), removals.ids)
+    return PublicCopy(folder, release_digest(context.release), index, private)
 
 
-def _refuse_leaks(recipe: Recipe, index: Index) -> None:
+def _refuse_leaks(recipe: Recipe, index: Index, removals: Removals) -> None:
     """The release may be older than the recipe."""
     withheld = {name for name in recipe.lanes if recipe.withheld(name)}
-    removals = Removals.read(recipe.folders)
     for record in index.sets.values():
         for name, lane in record.lanes.items():
             if removals and not lane.link and lane.funnel.removals != removals.digest:

@@ -15,42 +15,64 @@ from huggingface_hub import (
     RepoCard,
     get_token,
 )
+from huggingface_hub.errors import RevisionNotFoundError
 
+from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
-from shardmill.base.progress import Progress
 from shardmill.hub import limits
 from shardmill.hub.client import LOG_IN, Entry, Interrupted, Missing, MissingRevision, Repo
 from shardmill.recipe.publish import PublishSpec
 from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, parse_manifest
-from shardmill.tools.publish.destination import Destination, Difference, Held, LocalFiles
+from shardmill.tools.publish.destination import (
+    Destination,
+    Difference,
+    LocalFiles,
+    Overtaken,
+    Request,
+    shard_owners,
+)
+from shardmill.tools.publish.log import commit_message, digest_at, is_publish
+from shardmill.tools.publish.omitted import Held
+from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 from shardmill.tools.storage import changed_since_check
 
 STAGING = "shardmill-staging"
 STAGING_COMMITS = 100  # at most, of the 128 that the Hub allows in an hour
+# In the commit before a squash, so that the next publish finishes what a kill interrupted.
+SQUASH_PENDING = "squash: pending"
 
 
 class HubDestination(Destination):
-    def __init__(self, spec: PublishSpec, local: LocalFiles, progress: Progress, replace: bool) -> None:
+    def __init__(self, spec: PublishSpec, request: Request, receipt: ReceiptFile) -> None:
         self.repo, self._spec = Repo(str(spec.repo)), spec
         self._api = self.repo.api
-        super().__init__(self.repo.name, self.repo.page, local, progress, replace)
+        self._head: str | None = None  # None until the repo exists
+        self._tree: dict[str, Entry] = {}
+        self._squashing = False
+        super().__init__(self.repo.name, self.repo.page, request, receipt)
 
-    def compare(self) -> Difference:
+    def look(self) -> None:
         repo = self.repo
         if not get_token():
             raise ShardmillError(f"Publishing needs a token that may write to `{repo.name}`: {LOG_IN}.")
-        repo.with_retries(self._validate_card)
-        try:
+        with contextlib.suppress(Missing):
             repo.with_retries(lambda: self._api.auth_check(repo.name, repo_type=repo.kind, write=True))
-        except Missing:
-            return self._compare(None)
-        self._refuse_public()
-        return self._compare(repo.with_retries(repo.commit))
+            self._read_head()
+
+    def compare(self, local: LocalFiles) -> Difference:
+        self.local = local
+        self.repo.with_retries(self._validate_card)
+        if self._head:
+            self._refuse_public()
+        self.refuse_replacing()
+        difference = self._difference()
+        self._squashing = self._must_squash()
+        return difference
 
     def send(self, difference: Difference) -> str:
-        repo, known = self.repo, [difference]
-        if difference.head is None:
+        repo, known, compared = self.repo, [difference], self.digest
+        if self._head is None:
             repo.with_retries(
                 lambda: self._api.create_repo(
                     repo.name, repo_type=repo.kind, private=self._spec.private, exist_ok=True
@@ -61,16 +83,23 @@ class HubDestination(Destination):
         self._drop_staging(unless_useful=True)
 
         def attempt() -> str:
-            # A commit that failed may have landed, or another may have come first.
-            now = known.pop() if known else self._compare(repo.commit())
-            if not now:
-                return str(now.head)
-            operations = self._operations(now)
-            self.progress.stage("Committing")
-            message = f"Publish {self.local.index.name} {self.local.digest[:12]}"
-            return self._commit(operations, message, parent=now.head)
+            if not known:  # a commit that failed may have landed, or another may have come first
+                self._read_head()
+                self.refuse_overtaken(compared)
+            if not (now := known.pop() if known else self._difference()):
+                return str(self._head)
+            try:
+                operations = self._operations(now)
+                self.progress.stage("Committing")
+                return self._commit(operations, self._message(), parent=self._head)
+            except RevisionNotFoundError:
+                raise Interrupted("another publish deleted the staging branch") from None
 
-        commit = repo.with_retries(attempt)
+        try:
+            commit = repo.with_retries(attempt)
+        except Overtaken:
+            self._drop_staging()
+            raise
         if difference:
             tree = repo.with_retries(lambda: repo.tree(commit))
             wrong = [path for path in self.local.hashes if not self._holds(path, tree.get(path))]
@@ -79,7 +108,81 @@ class HubDestination(Destination):
                     f"After commit {commit[:12]}, {wrong[0]} in `{repo.name}` is not as in the release. Publish again."
                 )
         self._drop_staging()
-        return commit
+        return self._squash() if self._squashing else commit
+
+    def is_at(self, receipt: Receipt) -> bool:
+        try:
+            head = self.repo.with_retries(self.repo.commit, attempts=1)
+        except Missing:
+            return False
+        return head == receipt.commit or self._digest_at(head) in self.last_seen()
+
+    def last_seen(self) -> set[str]:
+        seen, receipt = super().last_seen(), self.receipt.read()
+        if receipt and not receipt.seen:  # it has only the commit
+            with contextlib.suppress(MissingRevision):
+                seen.add(self._digest_at(receipt.commit) or "")
+        return seen
+
+    def _digest_at(self, commit: str) -> str | None:
+        return digest_at(self.repo, commit, self.repo.with_retries(lambda: self.repo.tree(commit)))
+
+    def _read_head(self) -> None:
+        repo = self.repo
+        self._head = head = repo.with_retries(repo.commit)
+        self._tree = repo.with_retries(lambda: repo.tree(head))
+        self.held = self._held_at(head, self._tree)
+        self.digest = digest_at(repo, head, self._tree) if self.held else None
+
+    def _held_at(self, commit: str, tree: dict[str, Entry] | None = None) -> Held | None:
+        files = tree or self.repo.with_retries(lambda: self.repo.tree(commit))
+        return Held.read(lambda path: self.repo.read(commit, files[path]) if path in files else None)
+
+    def _message(self, squashed: bool = False) -> str:
+        pending = self._squashing and not squashed
+        return commit_message(self.local.summary()) + f"\n{SQUASH_PENDING}" * pending
+
+    def _must_squash(self) -> bool:
+        """Stops if the repo's history shows what is private now, and the user has not chosen what to do."""
+        repo, private, held, choice = self.repo, self.local.private, self.held, self.request.hub_history
+        if not self._head or choice == "keep" or not (private or self.local.omitted):
+            return False
+        commits = repo.with_retries(repo.commits)
+        if any(SQUASH_PENDING in commit.message for commit in commits):
+            return True
+        shown = held and held.shows(private)
+        # Whoever published the head has chosen for all that it omits. `squash` goes back on a `keep`.
+        if not shown and (choice or not held or private.lanes.keys() - {*held.omitted.lanes}):
+            earlier = (self._held_at(each.commit_id) for each in commits[1:] if is_publish(each.title))
+            shown = next(filter(None, (each.shows(private) for each in earlier if each)), None)
+        if shown and not choice:
+            raise ShardmillError(
+                f"The history of `{self.name}` {shown}, and a new commit would leave that there. Nothing was "
+                "published. Run `shardmill publish --hub-history squash`, which deletes every earlier commit for "
+                "good, or `--hub-history keep`. `publish.hub_history` in the recipe answers for every time."
+            )
+        if shown:
+            self._refuse_other_refs()
+        return bool(shown)
+
+    def _refuse_other_refs(self) -> None:
+        refs = self.repo.with_retries(lambda: self._api.list_repo_refs(self.name, repo_type=self.repo.kind))
+        if names := [ref.name for ref in refs.branches + refs.tags if ref.name not in ("main", STAGING)]:
+            raise ShardmillError(
+                f"`{self.name}` has tags or branches that would keep its earlier commits through a squash: "
+                f"{listed(names, 5)}. Nothing was published. Delete them on the Hub, or use `--hub-history keep`."
+            )
+
+    def _squash(self) -> str:
+        repo = self.repo
+        self.progress.stage("Squashing the history")
+        repo.with_retries(
+            lambda: self._api.super_squash_history(
+                repo.name, repo_type=repo.kind, commit_message=self._message(squashed=True)
+            )
+        )
+        self.note(f"Squashed the history of `{self.name}`, which now has only this release.")
+        return repo.with_retries(repo.commit)
 
     def _validate_card(self) -> None:
         card = RepoCard((self.local.folder / CARD_FILE).read_text("utf-8"))
@@ -96,13 +199,9 @@ class HubDestination(Destination):
             or self.repo.with_retries(lambda: self._api.dataset_info(name, timeout=30)).private
         ):
             return
-        if "private" in self._spec.model_fields_set:
-            raise ShardmillError(
-                f"`{name}` is public, and the recipe says `private: true`. Nothing was published. Make the repo "
-                "private in its settings on the Hub, or set `private: false`."
-            )
-        self.warn(
-            f"`{name}` is public, so anyone can read the release. `private: false` says that this is meant."
+        raise ShardmillError(
+            f"`{name}` is public, so anyone could read the release. Nothing was published. Make the repo private "
+            "in its settings on the Hub, or set `publish.private: false` in the recipe."
         )
 
     def _holds(self, path: str, entry: Entry | None) -> bool:
@@ -113,39 +212,32 @@ class HubDestination(Destination):
         with (self.local.folder / path).open("rb") as file:
             return entry.is_in(file)
 
-    def _compare(self, head: str | None) -> Difference:
-        local, tree = self.local, self.repo.with_retries(lambda: self.repo.tree(head)) if head else {}
-        same = {path: self._holds(path, tree.get(path)) for path in sorted(local.hashes)}
-        ours = set(same) if same[MANIFEST_FILE] or not head else self._published(head, tree)
-        changed = [path for path in same if not same[path]]
-        difference = local.difference(head, changed, (ours & tree.keys()) - same.keys())
+    def _difference(self) -> Difference:
+        local, tree = self.local, self._tree
+        changed = [path for path in sorted(local.hashes) if not self._holds(path, tree.get(path))]
+        ours = self._published() if MANIFEST_FILE in changed else set(local.hashes)
+        if not self.request.replace and (theirs := [p for p in changed if p in tree and p not in ours]):
+            raise ShardmillError(
+                f"`{self.name}` has its own {listed(theirs, 3)}, which the release would overwrite. Nothing was "
+                "published. Name another repo, or run `shardmill publish --replace` once."
+            )
+        difference = local.difference(self._head, changed, (ours & tree.keys()) - local.hashes.keys())
         if difference:
-            self._refuse_excess(difference, (tree.keys() - {*difference.deleted}) | same.keys())
-        for path in changed:
-            if path in tree and path not in ours:
-                self.warn(
-                    f"{path} in `{self.name}` is not from Shardmill. The release's file takes its place."
-                )
+            self._refuse_excess(difference, (tree.keys() - {*difference.deleted}) | local.hashes.keys())
         return difference
 
-    def _published(self, head: str, tree: dict[str, Entry]) -> set[str]:
-        """The files of the Shardmill release at `head`. Other tools write a MANIFEST.sha256 too."""
-        if INDEX_FILE not in tree or not (held := Held.parse(self.repo.read(head, tree[INDEX_FILE]))):
+    def _published(self) -> set[str]:
+        """The files of the Shardmill release at the head. Other tools write a MANIFEST.sha256 too."""
+        if not self.held:
             return set()
-        self.refuse_replacing(held)
-        for lane in self.local.withheld & held.published_lanes:
-            self.warn(
-                f"`{lane}` is withheld now, but stays in the history of `{self.name}`. Squash that on the Hub, "
-                "or use a new repo."
-            )
         # The index names the shards, so a withheld lane's go even if the manifest is lost.
-        listed = {CARD_FILE, MANIFEST_FILE, INDEX_FILE, *held.shard_files}
-        if MANIFEST_FILE in tree:
-            manifest = self.repo.read(head, tree[MANIFEST_FILE])
+        files = {CARD_FILE, MANIFEST_FILE, INDEX_FILE, *shard_owners(self.held.index)}
+        if MANIFEST_FILE in self._tree:
+            manifest = self.repo.read(str(self._head), self._tree[MANIFEST_FILE])
             with contextlib.suppress(ShardmillError):
                 found = parse_manifest(manifest)
-                listed |= found.keys() - UNLISTED if INDEX_FILE in found else set()
-        return listed
+                files |= found.keys() - UNLISTED if INDEX_FILE in found else set()
+        return files
 
     def _refuse_excess(self, difference: Difference, paths: set[str]) -> None:
         """`paths` are those that the repo would have."""
@@ -238,11 +330,13 @@ class HubDestination(Destination):
         branch: str | None = None,
         parent: str | None = None,
     ) -> str:
+        title, _, description = message.partition("\n\n")
         return self._api.create_commit(
             self.repo.name,
             operations,
             repo_type=self.repo.kind,
-            commit_message=message,
+            commit_message=title,
+            commit_description=description,
             revision=branch,
             parent_commit=parent,
         ).oid

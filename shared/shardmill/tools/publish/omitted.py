@@ -1,0 +1,139 @@
+"""What a destination has been told to leave out, so that no other workspace publishes it there again."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from shardmill.base.disk import write_whole
+from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile
+from shardmill.base.models import NewerFormat, Stored
+from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.manifest import MANIFEST_FILE, manifest_bytes, read_manifest
+from shardmill.release.public import lanes_of, public_index, public_lock, sources_of, withheld_sources
+
+OMITTED_FILE = "shardmill.omitted"
+
+
+class Omitted(Stored):
+    """Names and random ids only. It is published, and each publish carries on what the last one had."""
+
+    format: int = 3
+    removed: tuple[str, ...] = ()  # the ids in `shardmill.removed`
+    lanes: tuple[str, ...] = ()  # withheld ones
+    sources: tuple[str, ...] = ()  # that only those read
+
+    def __bool__(self) -> bool:
+        return bool(self.removed or self.lanes or self.sources)
+
+    def __or__(self, other: Self) -> Self:
+        keys = ("removed", "lanes", "sources")
+        return self.but(**{key: tuple(sorted({*getattr(self, key), *getattr(other, key)})) for key in keys})
+
+    @classmethod
+    def of(cls, index: Index, removed: Iterable[str] = ()) -> Self:
+        lanes = {name for name, lane in lanes_of(index) if lane.withheld}
+        return cls() | cls(removed=tuple(removed), lanes=tuple(lanes), sources=tuple(withheld_sources(index)))
+
+    def disclosed_by(self, index: Index, removed: Iterable[str]) -> Self:
+        """The part of it that a release would publish, given the ids of the removals that it was built with."""
+        lanes = {name for name, lane in lanes_of(index) if not lane.withheld}
+        return self.but(
+            removed=tuple(sorted({*self.removed} - {*removed})),
+            lanes=tuple(sorted(lanes.intersection(self.lanes))),
+            sources=tuple(sorted(sources_of(index, withheld=False).intersection(self.sources))),
+        )
+
+    def add_to(self, folder: Path) -> None:
+        """Puts it into a public copy, unless the index says it all."""
+        hashes = read_manifest(folder)
+        if self != Omitted.of(Index.read(folder / INDEX_FILE)):
+            write_whole(folder / OMITTED_FILE, [self.to_json()])
+            hashes[OMITTED_FILE] = hashlib.sha256(self.to_json()).hexdigest()
+        elif hashes.pop(OMITTED_FILE, None):  # the release was fetched
+            (folder / OMITTED_FILE).unlink()
+        write_whole(folder / MANIFEST_FILE, [manifest_bytes(hashes)])
+
+
+@dataclass(frozen=True)
+class Private:
+    """What a local release keeps from its public copy. It never leaves the machine."""
+
+    removed: tuple[str, ...]
+    lanes: dict[str, set[str]]  # each withheld lane's pieces
+    sources: dict[str, set[str]]  # the pieces of each source that only withheld lanes read
+    held_out: bool
+
+    def __bool__(self) -> bool:
+        return bool(self.removed or self.lanes or self.held_out)
+
+    @classmethod
+    def of(cls, index: Index, lock: Lock, removed: tuple[str, ...]) -> Self:
+        def pieces(sources: Iterable[str]) -> set[str]:
+            files = [file for source in sources for file in lock.pins_of(source)]
+            return {*map(_place, files), *(piece.digest for file in files for piece in file.pieces)}
+
+        lanes = {name: pieces(lane.sources) for name, lane in lanes_of(index) if lane.withheld}
+        return cls(removed, lanes, {name: pieces([name]) for name in withheld_sources(index)}, bool(index.held_out))
+
+
+def _place(file: PinnedFile) -> str:
+    """Stands for a file's pieces where a public lock lacks their digests."""
+    return f"{file.name}:{file.size}"
+
+
+@dataclass(frozen=True)
+class Held:
+    """A release at a destination."""
+
+    index: Index
+    omitted: Omitted
+    _read: Callable[[str], bytes | None]
+
+    @classmethod
+    def read(cls, read: Callable[[str], bytes | None]) -> Self | None:
+        """`read` gives a file's bytes, or None. Without a sound index there is no release."""
+        data = read(INDEX_FILE)
+        try:
+            index = Index.parse(data or b"", INDEX_FILE)
+        except NewerFormat:
+            raise
+        except ShardmillError:
+            return None
+        # Earlier versions published no ids. Theirs are numbered, so there was at least the first.
+        omitted = Omitted.of(index, ["old-1"] * any(lane.funnel.removals for _, lane in lanes_of(index)))
+        if data := read(OMITTED_FILE):
+            omitted |= Omitted.parse(data, OMITTED_FILE)
+        return cls(index, omitted, read)
+
+    @cached_property
+    def _lock(self) -> Lock:
+        data = self._read(LOCK_FILE)
+        with contextlib.suppress(ShardmillError):
+            return Lock.parse(data or b"", LOCK_FILE)
+        return Lock()
+
+    def shows(self, private: Private) -> str | None:
+        """What it may give away of that which is private now, as the end of a sentence."""
+        if not private:
+            return None
+        if {*private.removed} - {*self.omitted.removed}:
+            return "may hold records that have been removed since"
+        index, lock = self.index, self._lock
+        lanes, sources = {n for n, lane in lanes_of(index) if not lane.withheld}, sources_of(index, False)
+        files = [file for source in sources for file in lock.pins_of(source)]
+        pieces = {piece.digest or _place(file) for file in files for piece in file.pieces}
+        for name, own in private.lanes.items():
+            # A lane that was withheld then already may share its source with a published one.
+            if name in lanes or (own & pieces and name not in self.omitted.lanes):
+                return f"holds the lane `{name}`, which is withheld now"
+        for name, own in private.sources.items():
+            if name in sources or own & pieces:
+                return f"holds records of the source `{name}`, which is withheld now"
+        if (public_index(index, lock).but(doubts=index.doubts), public_lock(index, lock)) != (index, lock):
+            return "has names or hashes of withheld, removed or held-out texts, which an earlier Shardmill published"
+        return None

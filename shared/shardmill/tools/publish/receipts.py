@@ -1,0 +1,62 @@
+"""What a workspace last saw at a destination. A publish lands only on that, as a git push does."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from shardmill.base.digests import digest
+from shardmill.base.disk import write_whole
+from shardmill.base.errors import ShardmillError
+from shardmill.base.models import Stored
+from shardmill.building.context import Workspace
+from shardmill.recipe.model import Recipe
+from shardmill.recipe.publish import is_url, shown_url
+
+
+class Receipt(Stored):
+    format: int = 3
+    repo: str  # for a URL, which may hold credentials, a digest
+    # These two are empty until a publish has finished, clean-up included.
+    commit: str = ""
+    release: str = ""  # the digest of the local release
+    # Published digests: the destination's newest, and one that is being sent, since a kill may hide the switch.
+    seen: tuple[str, ...] = ()
+
+
+class ReceiptFile(NamedTuple):
+    path: Path
+    key: str
+    former: tuple[Path, str] | None = None  # the file and `repo` of formats 1 and 2, in the store
+
+    @classmethod
+    def of(cls, recipe: Recipe, workspace: Workspace, destination: str) -> Self:
+        work = workspace.work(recipe)
+        if is_url(destination):
+            former = work / "published-url.json", digest(destination)
+        else:
+            former = work / "published.json", destination
+        return cls._beside(workspace.release(recipe), destination)._replace(former=former)
+
+    @classmethod
+    def of_folder(cls, folder: Path, destination: str) -> Self | None:
+        """None unless `folder` is where a workspace keeps a release."""
+        in_workspace = folder.parent.name == "out" or folder.parent.parts[-2:] == ("out", "sample")
+        return cls._beside(folder, destination) if in_workspace else None
+
+    @classmethod
+    def _beside(cls, release: Path, destination: str) -> Self:
+        """Not in the store, which may be deleted at any time."""
+        key = digest(shown_url(destination)) if is_url(destination) else destination
+        return cls(release.with_name(f".{release.name}.published") / f"{digest(key)[:16]}.json", key)
+
+    def read(self) -> Receipt | None:
+        for path, key in filter(None, [(self.path, self.key), self.former]):
+            with contextlib.suppress(ShardmillError):
+                if (receipt := Receipt.read(path)).repo == key:
+                    return receipt
+        return None
+
+    def write(self, seen: Iterable[str | None], commit: str = "", release: str = "") -> None:
+        receipt = Receipt(repo=self.key, commit=commit, release=release, seen=tuple(filter(None, seen)))
+        write_whole(self.path, [receipt.to_json()])
