@@ -17,7 +17,7 @@ MEANINGS = {
     "not_read": "The lane reached its cap, or the set had enough, before this part of the file.",
     "not_needed": "The set had enough of this lane.",
     "over_cap": "The lane had reached its `max_tokens`.",
-    "removed": "It, or a copy of it, is listed in shardmill.removed.",
+    "removed": "It, or a copy or near-copy of it, is listed in shardmill.removed.",
     "duplicate": "As far as a row holds it, it equals an earlier conversation.",
     "validation_copy": "As far as the shards hold it, it equals a validation document.",
     "longer_than_row": "Its first reply does not end within `seq_len` tokens.",
@@ -70,12 +70,7 @@ def _show(fate: Fate) -> None:
     if fate.kept and not fate.spans:
         show("  It passes every rule. The next build decides its place.")
     cause = measured(fate.value, fate.limit, fate.detail, fate.twin) or MEANINGS.get(str(fate.reason))
-    if fate.reason == "removed" and fate.twin:
-        show(
-            f"  A near-copy stays: {fate.twin}, with a similarity of {fate.value:.3g}. Remove it too.",
-            "yellow",
-        )
-    elif cause:
+    if cause:
         show(f"  {cause}")
     if fate.held_out_text:
         show(f"  │ {shortened(fate.held_out_text)}")

@@ -15,7 +15,8 @@ from shardmill.layouts import layout_of
 from shardmill.layouts.card import card, is_unedited
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, manifest_bytes, read_manifest
-from shardmill.release.public import public_index, public_lock
+from shardmill.release.public import is_public_recipe, public_index, public_lock
+from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe
 
 
 class DataFile(NamedTuple):
@@ -57,6 +58,8 @@ def assemble_public(release: Path, folder: Path) -> None:
         if not (release / name).is_file() or file_sha256(release / name) != listed.get(name):
             raise _altered(name)
     private = _files(index) - _files(shown)
+    if not is_public_recipe(ResolvedRecipe.in_release(release), index):
+        private.add(RECIPE_FILE)
     kept = {name: DataFile(release / name, sha) for name, sha in listed.items() if name not in private}
     files: dict[str, DataFile | bytes] = {**kept, **made}
     _write(folder, files.items(), text)

@@ -11,6 +11,7 @@ from shardmill.base.lock import Lock, PinnedFile
 from shardmill.base.models import Model
 from shardmill.reader.opening import FORMAT
 from shardmill.release.index import Index, LaneRecord, SourceRecord
+from shardmill.release.recipe import ResolvedRecipe
 
 M = TypeVar("M", bound=Model)
 
@@ -34,6 +35,13 @@ def withheld_sources(index: Index) -> set[str]:
 
 def has_private_parts(index: Index) -> bool:
     return bool(index.held_out) or any(lane.withheld or lane.funnel.removals for _, lane in lanes_of(index))
+
+
+def is_public_recipe(recipe: ResolvedRecipe | None, index: Index) -> bool:
+    """`where` and `ignore` name what was left out, such as the addresses of people who asked for that."""
+    keys = recipe.keys if recipe else {}
+    specs = [*keys.get("lanes", {}).values(), *keys.get("sources", {}).values()]
+    return not has_private_parts(index) and not any(spec.get("where") or spec.get("ignore") for spec in specs)
 
 
 def public_index(index: Index, lock: Lock) -> Index:

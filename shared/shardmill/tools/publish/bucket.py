@@ -19,6 +19,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, NewerFormat, Stored
 from shardmill.base.progress import Progress
+from shardmill.release.history import Entry
 from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import LARGEST
 from shardmill.tools.storage import Storage, in_threads
@@ -34,9 +35,7 @@ class Release(Model):
     release: str  # the digest that `verify` reports for a fetched copy
     name: str
     listing: ObjectName
-    published: str | None = None
-    documents: int | None = None
-    tokens: int | None = None
+    log: Entry | None = None  # format 1 had none
 
 
 class LogEntry(Stored):

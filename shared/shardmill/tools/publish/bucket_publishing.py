@@ -114,15 +114,8 @@ class BucketDestination(Destination):
         """Its listing is still to be made."""
         if self.digest == self.local.digest:
             return self._head.releases[0]
-        summary = self.local.summary()
-        return Release(
-            release=summary.digest,
-            name=summary.name,
-            listing="0" * 64,
-            published=summary.published,
-            documents=summary.documents,
-            tokens=summary.tokens,
-        )
+        known = {file.sha256 for files in self._kept.values() for file in files.values()}
+        return Release(release=self.local.digest, name=self.local.index.name, listing="0" * 64, log=self.log_entry(known))
 
     def _earlier(self, objects: dict[str, str]) -> tuple[list[tuple[Release, Files]], list[str]]:
         """The releases that stay, and a note on each that goes before its time."""

@@ -1,8 +1,7 @@
 """What every kind of destination shares: the checked files, a difference, and whose release may be replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from shardmill.base.digests import file_sha256
@@ -11,8 +10,10 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.filters.removals import REMOVED_FILE
 from shardmill.recipe.publish import HubHistory
+from shardmill.release.history import Entry, Size
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
+from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.publish.omitted import Held, Omitted, Private
 from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 
@@ -26,18 +27,7 @@ class Request:
     replace: bool = False
     allow_disclosure: bool = False
     hub_history: HubHistory | None = None
-
-
-@dataclass(frozen=True)
-class PublishedRelease:
-    """A release in a destination's log. Earlier versions recorded only its digest and name."""
-
-    digest: str
-    name: str
-    published: str | None = None  # ISO 8601, in UTC
-    documents: int | None = None
-    tokens: int | None = None
-    commit: str | None = None  # on the Hub
+    rolled_back: bool = False  # the local release came back by `rollback`
 
 
 @dataclass(frozen=True)
@@ -67,6 +57,11 @@ def shard_owners(index: Index) -> dict[str, str]:
     }
 
 
+def size_of(index: Index) -> Size:
+    counts = [each for record in index.sets.values() for each in record.totals().values()]
+    return Size(documents=sum(each.documents for each in counts), tokens=sum(each.tokens for each in counts))
+
+
 class LocalFiles:
     """A checked public copy's files, with the hashes that they had when they were checked."""
 
@@ -83,16 +78,6 @@ class LocalFiles:
         size = sum({self.hashes[path]: self.size(path) for path in changed}.values())
         unchanged = tuple(sorted(self.hashes.keys() - {*changed}))
         return Difference(head, changed, tuple(sorted(deleted)), unchanged, size)
-
-    def summary(self) -> PublishedRelease:
-        counts = [each for record in self.index.sets.values() for each in record.totals().values()]
-        return PublishedRelease(
-            self.digest,
-            self.index.name,
-            datetime.now(UTC).isoformat(timespec="seconds"),
-            sum(each.documents for each in counts),
-            sum(each.tokens for each in counts),
-        )
 
 
 class Destination:
@@ -129,6 +114,25 @@ class Destination:
     def last_seen(self) -> set[str]:
         receipt = self.receipt.read()
         return {*(receipt.seen or (receipt.commit, receipt.release))} if receipt else set()
+
+    def log_entry(self, known: Collection[str]) -> Entry:
+        """`known` are the hashes of the files that were there before."""
+        entry = Entry.of(self.local.folder, "publish", self._why(), known=known)
+        before = size_of(self.held.index) if self.held else Size()
+        return entry.but(change=Size(documents=entry.documents - before.documents, tokens=entry.tokens - before.tokens))
+
+    def _why(self) -> list[str]:
+        """From the two public copies alone: the local log names files and values that may be private."""
+        held, omitted, why = self.held, self.local.omitted, ["Rolled back."] * self.request.rolled_back
+        if not held:
+            return ["The first release."]
+        if {*omitted.removed} - {*held.omitted.removed}:
+            why.append("Records were removed.")
+        why += [f"The lane `{name}` was withheld." for name in omitted.lanes if name not in held.omitted.lanes]
+        old, new = held.recipe(), ResolvedRecipe.in_release(self.local.folder)
+        if old and new and (keys := [change.key for change in old.changes_to(new)]):
+            why.append(f"The recipe changed: {listed(keys, 5)}.")
+        return why or ["The inputs changed." if old and new else "The inputs or the recipe changed."]
 
     def note(self, text: str) -> None:
         self.notes.append(text)

@@ -1,19 +1,30 @@
 """The releases that a destination has, and how a Hub repo's commits name them."""
 
+import contextlib
 import re
-from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
 
 from shardmill.base.digests import bytes_digest
 from shardmill.base.errors import ShardmillError
 from shardmill.hub.client import Entry, MissingRevision, Repo
 from shardmill.recipe.publish import is_repo_name, is_url
+from shardmill.release import history
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE
-from shardmill.tools.publish.bucket import Bucket
-from shardmill.tools.publish.destination import PublishedRelease
+from shardmill.tools.publish.bucket import Bucket, Release
+from shardmill.tools.publish.destination import size_of
+
+if TYPE_CHECKING:
+    from huggingface_hub import GitCommitInfo
 
 _TITLE = re.compile(r"Publish (\S+) ([0-9a-f]{12})")
-_DESCRIPTION = re.compile(r"release: ([0-9a-f]{32})\s+documents: (\d{1,20})\s+tokens: (\d{1,20})")
+
+
+class PublishedEntry(history.Entry):
+    name: str  # the recipe's
+    commit: str | None = None  # on the Hub
 
 
 def destination_name(name: str) -> str:
@@ -25,16 +36,16 @@ def destination_name(name: str) -> str:
     return name
 
 
-def destination_log(name: str) -> list[PublishedRelease]:
+def destination_log(name: str) -> list[PublishedEntry]:
     """Newest first. `fetch` can bring each of them."""
     if is_url(name := destination_name(name)):
-        return [
-            PublishedRelease(each.release, each.name, each.published, each.documents, each.tokens)
-            for each in Bucket(name).releases()
-        ]
-    if not (releases := _hub_log(Repo(name))):
-        raise ShardmillError(f"`{name}` holds no Shardmill release: it has no {INDEX_FILE}.")
-    return releases
+        bucket = Bucket(name)
+        return [_at_url(bucket, release) for release in bucket.releases()]
+    repo = Repo(name)
+    commits = repo.with_retries(repo.commits)
+    # No title names a release whose history was squashed by hand.
+    named = [commit for commit in commits if is_publish(commit.title)] or commits[:1]
+    return [_on_hub(repo, commit) for commit in named]
 
 
 def commit_of(repo: Repo, revision: str | None) -> str:
@@ -42,14 +53,15 @@ def commit_of(repo: Repo, revision: str | None) -> str:
     try:
         return repo.with_retries(lambda: repo.commit(revision))
     except MissingRevision:
-        wanted = str(revision)
-        found = [each for each in _hub_log(repo) if each.digest.startswith(wanted[: len(each.digest)])]
-        if len({each.digest[:12] for each in found}) != 1:
-            raise ShardmillError(
-                f"`{repo.name}` has no such branch, tag or commit, and no one release with that digest. "
-                f"`shardmill log {repo.name}` lists its releases."
-            ) from None
-        return str(found[0].commit)
+        wanted, commits = str(revision), repo.with_retries(repo.commits)
+    titles = [(commit, title[2]) for commit in commits if (title := _TITLE.match(commit.title))]
+    found = [commit for commit, start in titles if start.startswith(wanted[:12])] or commits[:1]
+    if len({commit.title for commit in found}) > 1 or not _on_hub(repo, found[0]).digest.startswith(wanted):
+        raise ShardmillError(
+            f"`{repo.name}` has no such branch, tag or commit, nor one release with such a digest. "
+            f"`shardmill log {repo.name}` lists its releases."
+        )
+    return found[0].commit_id
 
 
 def digest_at(repo: Repo, commit: str, tree: dict[str, Entry]) -> str | None:
@@ -57,28 +69,34 @@ def digest_at(repo: Repo, commit: str, tree: dict[str, Entry]) -> str | None:
     return bytes_digest(b"".join(repo.read(commit, file) for file in files)) if INDEX_FILE in tree else None
 
 
-def commit_message(release: PublishedRelease) -> str:
-    return (
-        f"Publish {release.name} {release.digest[:12]}\n\n"
-        f"release: {release.digest}\ndocuments: {release.documents}\ntokens: {release.tokens}"
-    )
+def commit_message(name: str, entry: history.Entry) -> str:
+    return f"Publish {name} {entry.digest[:12]}\n\n{entry.model_dump_json()}"
 
 
 def is_publish(title: str) -> bool:
     return bool(_TITLE.match(title))
 
 
-def _hub_log(repo: Repo) -> list[PublishedRelease]:
-    commits, releases = repo.with_retries(repo.commits), []
-    for commit in commits:
-        if title := _TITLE.match(commit.title):
-            release = PublishedRelease(title[2], title[1], commit.created_at.isoformat(), commit=commit.commit_id)
-            if said := _DESCRIPTION.search(f"{commit.title} {commit.message}"):
-                release = replace(release, digest=said[1], documents=int(said[2]), tokens=int(said[3]))
-            releases.append(release)
-    # No commit's title names a release that was squashed or uploaded by other means.
-    head = commits[0].commit_id
-    if not releases and INDEX_FILE in (tree := repo.with_retries(lambda: repo.tree(head))):
-        name = Index.parse(repo.read(head, tree[INDEX_FILE]), INDEX_FILE).name
-        return [PublishedRelease(str(digest_at(repo, head, tree)), name, commit=head)]
-    return releases
+def _at_url(bucket: Bucket, release: Release) -> PublishedEntry:
+    if release.log:
+        return PublishedEntry(**dict(release.log), name=release.name)
+    data = bucket.contents(release, INDEX_FILE, bucket.files(release)[INDEX_FILE].stored_as)
+    return _from_index(data, release.release, time="")
+
+
+def _on_hub(repo: Repo, commit: "GitCommitInfo") -> PublishedEntry:
+    if (title := _TITLE.match(commit.title)) and (said := re.search(r"\{.*\}", commit.message)):
+        with contextlib.suppress(ValidationError):
+            entry = history.Entry.model_validate_json(said[0])
+            return PublishedEntry(**dict(entry), name=title[1], commit=commit.commit_id)
+    tree = repo.with_retries(lambda: repo.tree(commit.commit_id))
+    if not (digest := digest_at(repo, commit.commit_id, tree)):
+        raise ShardmillError(f"`{repo.name}` holds no Shardmill release: it has no {INDEX_FILE}.")
+    data, time = repo.read(commit.commit_id, tree[INDEX_FILE]), history.time_text(commit.created_at.timestamp())
+    return _from_index(data, digest, time).but(commit=commit.commit_id)
+
+
+def _from_index(data: bytes, digest: str, time: str) -> PublishedEntry:
+    """For a release that was published with no entry, as formats 1 and 2 were."""
+    index = Index.parse(data, INDEX_FILE)
+    return PublishedEntry(digest=digest, time=time, action="publish", name=index.name, **dict(size_of(index)))

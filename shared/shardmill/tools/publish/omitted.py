@@ -15,6 +15,7 @@ from shardmill.base.models import NewerFormat, Stored
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import MANIFEST_FILE, manifest_bytes, read_manifest
 from shardmill.release.public import lanes_of, public_index, public_lock, sources_of, withheld_sources
+from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe
 
 OMITTED_FILE = "shardmill.omitted"
 
@@ -109,6 +110,11 @@ class Held:
         if data := read(OMITTED_FILE):
             omitted |= Omitted.parse(data, OMITTED_FILE)
         return cls(index, omitted, read)
+
+    def recipe(self) -> ResolvedRecipe | None:
+        with contextlib.suppress(ShardmillError):
+            return ResolvedRecipe.parse(self._read(RECIPE_FILE) or b"", RECIPE_FILE)
+        return None
 
     @cached_property
     def _lock(self) -> Lock:

@@ -165,29 +165,13 @@ class _Inquiry:
             ids = part.store.documents(part.key).take(np.array([index])).ids
             where, text = matching_text(held, self._inputs, ids)
             return replace(fate, twin=where, held_out_text=text)
-        if reason == REMOVED:
-            detail = self._near_copy(home, part, index)
-            twin = detail.twin
-        elif reason in ("duplicate", "already_in_set"):
+        if reason in ("duplicate", "already_in_set"):
             twin = _first_copy([lane, *self._planner.plannings[home].lanes.values()], part, index)
         elif reason.startswith("validation_") and not twin:
             twin = self._validation_twin(part.table[index])
         return replace(
             fate, value=detail.value, limit=detail.limit, detail=detail.label, twin=twin and self._named(twin)
         )
-
-    def _near_copy(self, name: str, part: LanePiece, index: int) -> Detail:
-        """One that a removal leaves in the set, since it was taken first or is a validation document."""
-        if (threshold := set_threshold(self._inputs.recipe, name)) is None:
-            return Detail()
-        near = NearIndex(threshold, part.store)
-        near.add(part.key, np.array([index]))
-        for other in (other for lane in self._planner.plannings[name].lanes.values() for other in lane.parts):
-            dropped = [at for drop in other.drops for at in drop.indexes.tolist()]
-            kept = np.setdiff1d(np.arange(len(other.table)), dropped)
-            for document, _, _, similarity in near.match(other.key, kept, remember=False).tolist():
-                return Detail(round(similarity, 6), threshold, twin=other.place(document))
-        return Detail()
 
     def _validation_twin(self, row: np.void) -> Place | None:
         picks = (
