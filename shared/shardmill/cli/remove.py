@@ -8,7 +8,6 @@ import typer
 from shardmill.base.terminal import TerminalProgress, show
 from shardmill.building.context import Settings
 from shardmill.cli import RecipeArgument
-from shardmill.lanes.piece import set_threshold
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.why.removing import remove_records
 
@@ -18,12 +17,13 @@ def remove(
     records: Annotated[
         list[str], typer.Argument(metavar="FILE:LINE", help="A source's file, and a line or row from 1.")
     ],
+    current: Annotated[
+        bool, typer.Option("--current", help="Take the lines as they are now, in files that changed since the build.")
+    ] = False,
 ) -> None:
-    """Keep records and their copies out of every later build."""
-    loaded = load_recipe(recipe)
-    file, new = remove_records(loaded, records, Settings(), TerminalProgress())
+    """Keep records, their copies and their near-copies out of every later release."""
+    records = list(dict.fromkeys(records))
+    file, new = remove_records(load_recipe(recipe), records, Settings(), TerminalProgress(), current, show)
     known = f", which had {len(records) - new:,} of them already" if new < len(records) else ""
     show(f"Added {new:,} record{'s' * (new != 1)} to {os.path.relpath(file)}{known}.")
-    show("The list holds for every recipe in its folder. Keep it with them, and build again to apply it.")
-    if any(set_threshold(loaded, name) for name in loaded.sets):
-        show("A near-copy that was taken first stays. `shardmill why` on the removed record names it.")
+    show("The list holds for every recipe in its folder. Keep it with them, then build and publish to apply it.")

@@ -13,6 +13,7 @@ SAMPLE = (
     "Set `SHARDMILL_PROFILE=full` to build the same assets from the real upstreams, or write a recipe for "
     "your own files."
 )
+SHORT = 200  # characters of a remark on a set's figures, which is repeated where it applies
 
 
 def card(index: Index) -> str:
@@ -24,7 +25,7 @@ def card(index: Index) -> str:
         *(f"> **Warning.** {plain(notice)}" for notice in index.notices()),
         *(plain(paragraph) for paragraph in index.description.split("\n\n")),
         _overview(index),
-        *(section for record in index.sets.values() for section in _set(index, record)),
+        *_sets(index),
         *_sources(index),
         *_held_out(index),
         "## Verifying",
@@ -64,7 +65,23 @@ def _overview(index: Index) -> str:
     )
 
 
-def _set(index: Index, record: SetRecord) -> list[str]:
+def _sets(index: Index) -> list[str]:
+    """A layout's format is explained once, in the first set that has it."""
+    sections, first = list[str](), dict[str, str]()
+    for name, record in index.sets.items():
+        described = layout_of(record).describe(index, record)
+        explained = [text for text in described if len(text) > SHORT and not text.startswith("|")]
+        homes = dict.fromkeys(first[text] for text in explained if first.setdefault(text, name) != name)
+        sections += [
+            f"## {plain(name)}",
+            *(text for text in described if first.get(text, name) == name),
+            *(f"Its files have the same format as those of {plain(home)}, above." for home in homes),
+            *_accounts(record),
+        ]
+    return sections
+
+
+def _accounts(record: SetRecord) -> list[str]:
     accounts = [
         (name, a.records, a.repeated, a.documents, reasons(a.dropped), reasons(a.cut), reasons(a.flagged))
         for name, lane in record.lanes.items()
@@ -84,8 +101,6 @@ def _set(index: Index, record: SetRecord) -> list[str]:
         (name, lane.account.written, lane.withheld) for name, lane in record.lanes.items() if lane.withheld
     ]
     return [
-        f"## {plain(record.name)}",
-        *layout_of(record).describe(index, record),
         "### Kept and dropped",
         table([header[at] for at in shown], [[row[at] for at in shown] for row in accounts]),
         "### Withheld lanes" if withheld else "",

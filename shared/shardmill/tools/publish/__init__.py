@@ -80,7 +80,7 @@ def publish(
     if hub_history not in (None, "squash", "keep"):
         raise ShardmillError("`hub_history` is `squash` or `keep`.")
     progress, done = progress or Progress(), []
-    request = Request(progress, 3, replace, allow_disclosure, hub_history or recipe.publish.hub_history)
+    request = Request(progress, getattr(recipe, 'keep_releases', 3), replace, allow_disclosure, hub_history or recipe.publish.hub_history)
     with public_copy(recipe, settings, progress) as copy:
         places = _destinations(recipe, settings.workspace, request)
         for place in places:

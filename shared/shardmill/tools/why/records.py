@@ -41,6 +41,22 @@ def find_records(inputs: Inputs, where: str) -> list[Record]:
     return [_record_at(inputs, extents, line) for extents in files]
 
 
+def is_as_released(inputs: Inputs, record: Record) -> bool:
+    """Whether what the release read of the file is unchanged up to the record, so that its line means the same."""
+    file = record.extent.file
+    extents = [each for each in inputs.extents[record.extent.source] if each.file.name == file.name]
+    for extent, number, span, _, _ in _pieces(inputs, extents):
+        locked = extent.locked_digest(number)
+        if locked == "":  # a fetched lock may lack the digest
+            if inputs.lock.files[extent.pin.id][1].size != extent.pin.size:
+                return False
+        elif locked and locked != (known_digest(file, span, inputs.store) or read_piece(file, span, inputs.store).digest):
+            return False
+        if (extent.pin.id, number) == record.place[:2]:
+            break
+    return True
+
+
 def _files_named(inputs: Inputs, name: str) -> list[list[Extent]]:
     """A path comes first. Otherwise it is a name as the lock has it, or the end of one, with `source/` or not."""
     files: dict[tuple[str, str], list[Extent]] = {}

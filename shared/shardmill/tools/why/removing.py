@@ -1,46 +1,74 @@
 """Puts records on the list of removed ones."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from shardmill.base.documents import bounds_of, hashes_of
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, open_context
-from shardmill.filters.removals import REMOVED_FILE, Removals, add_removals
-from shardmill.lanes.contents import PieceContents, record_hash
+from shardmill.filters.removals import REMOVED_FILE, Removal, add_removals, merged
+from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
-from shardmill.lanes.piece import encoder_for, jobs_of
+from shardmill.lanes.piece import jobs_of
+from shardmill.lanes.removing import removal_of
 from shardmill.recipe.model import Recipe
-from shardmill.tools.why.records import Record, find_records
+from shardmill.tools.inspect.funnel import shortened
+from shardmill.tools.why.records import Record, find_records, is_as_released
 
 
 def remove_records(
-    recipe: Recipe, places: Sequence[str], settings: Settings, progress: Progress
+    recipe: Recipe,
+    places: Sequence[str],
+    settings: Settings,
+    progress: Progress,
+    current: bool = False,
+    show: Callable[[str], None] = lambda line: None,
 ) -> tuple[Path, int]:
-    """Returns the list's file, and how many of the records are new to it. If one is not found, none is added."""
+    """Returns the list's file, and how many of the records are new to it. If one is not found, none is added.
+
+    Lines are those of the release, as `trace` gives them. With `current`, they are those of the files now.
+    """
     with open_context(recipe, settings, progress) as context:
         inputs = context.inputs()
-        jobs = [jobs_of(lane, inputs) for lane in recipe.used_lanes if inputs.present(lane)]
-        entries = [_entry(where, find_records(inputs, where), jobs) for where in places]
+        found = {where: find_records(inputs, where) for where in places}
+        for where, records in found.items():
+            for record in records:
+                _refuse_doubtful(inputs, where, record, current)
+        jobs = _jobs(inputs)
+        entries = [_entry(records, jobs) for records in found.values()]
+        for where, records in found.items():
+            show(f"{where}: {_shown(records[0])}")
         return recipe.folders[0] / REMOVED_FILE, add_removals(recipe.folders[0], entries)
 
 
-def _entry(where: str, records: list[Record], jobs: list[dict[str, Job]]) -> Removals:
+def _refuse_doubtful(inputs: Inputs, where: str, record: Record, current: bool) -> None:
+    if isinstance(record.value, Rejected):
+        raise ShardmillError(
+            f"{where} cannot be read ({record.value.reason.replace('_', ' ')}), so no build has it."
+        )
+    if not current and not is_as_released(inputs, record):
+        raise ShardmillError(
+            f"{record.extent.file.name} has changed since the release was built, so {where} may now be another "
+            f"record. Nothing was removed. It is now:\n  {_shown(record)}\nIf that is the one, add --current. If "
+            "not, find the record's present line and give that with --current, or restore the file."
+        )
+
+
+def _shown(record: Record) -> str:
+    value = record.value
+    return shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _jobs(inputs: Inputs) -> list[dict[str, Job]]:
+    """Each lane's, by source."""
+    return [jobs_of(lane, inputs) for lane in inputs.recipe.used_lanes if inputs.present(lane)]
+
+
+def _entry(records: list[Record], jobs: list[dict[str, Job]]) -> Removal:
     """The record's hashes in every lane that reads it."""
-    contents: set[int] = set()
-    tokens: set[tuple[int, int]] = set()
-    for record in records:
-        if isinstance(record.value, Rejected):
-            raise ShardmillError(
-                f"{where} cannot be read ({record.value.reason.replace('_', ' ')}), so no build has it."
-            )
-        contents.add(record_hash(record.value))
-        for job in (own[record.extent.source] for own in jobs if record.extent.source in own):
-            read = PieceContents(job, record.piece, rows={record.row})
-            contents.update(*read.hashes().tolist())
-            encoded = encoder_for(job).encode(read.final())
-            bounds = bounds_of(encoded.lengths)
-            hashes = hashes_of(encoded.ids, bounds[:-1], bounds[1:])
-            tokens.update(zip(encoded.lengths.tolist(), hashes.tolist(), strict=True))
-    return Removals(frozenset(contents), frozenset(tokens))
+    return merged(
+        removal_of(each.value, each.piece, each.row, [own[source] for own in jobs if source in own])
+        for each in records
+        for source in [each.extent.source]
+    )
