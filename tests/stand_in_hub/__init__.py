@@ -27,6 +27,7 @@ class StandInHub:
         self.pages = {}  # plain files, served under `url`/pages/
         self.fault_headers = {}  # sent with each injected status
         self.limits = Limits()
+        self.over_quota = None  # the route that refuses for that reason
         self.reset_counts()
 
     def reset_counts(self):

@@ -17,6 +17,7 @@ from tests.stand_in_hub.xet import stored_by_xet
 
 TOKEN = "hf_stand_in_token"
 PAGE = 50
+OVER_QUOTA = "Private repository storage limit reached, please upgrade your plan to increase your private storage limit"
 _API = r"/api/(?P<kind>dataset|model)s/(?P<name>[^/]+/[^/]+)"
 _WEB = r"(/(?P<kind>dataset)s)?/(?P<name>[^/]+/[^/]+)"
 ROUTES = [
@@ -91,6 +92,8 @@ class Call:
                 raise Refusal(401, "Invalid username or password.")
             if "name" in self.parts:
                 self.find()
+            if self.route == self.hub.over_quota:
+                return Reply({"message" if self.route == "batch" else "error": OVER_QUOTA}, 403)
             reply = getattr(self, self.route)()
         except Refusal as refusal:
             return refusal.reply

@@ -1,5 +1,6 @@
 """One repo on the Hub: its commits, tree and bytes, with time-outs, retries and messages that say what to do."""
 
+import contextlib
 import hashlib
 import io
 import logging
@@ -38,6 +39,7 @@ TIMEOUT = httpx2.Timeout(120, connect=15)
 PASSING = (408, 409, 412, 429, 500, 502, 503, 504)
 RANGE_BYTES = 1 << 30  # the most that one request asks for, since the Hub fails on a very large GET
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_OVER_QUOTA = re.compile(r"storage|quota", re.IGNORECASE)
 
 
 class Missing(ShardmillError):
@@ -123,6 +125,14 @@ def _asked_pause(error: BaseException | None) -> float:
     return int(asked) if (asked := headers.get("Retry-After", "")).isdecimal() else 0
 
 
+def _reason(error: HfHubHTTPError) -> str:
+    """The Hub's own words. Its LFS server has them under a key that the client does not read."""
+    reason = error.server_message or ""
+    with contextlib.suppress(ValueError, AttributeError, httpx2.StreamError):
+        reason = reason or str(error.response.json().get("message", ""))
+    return " ".join(reason.split())[:300]
+
+
 def _explained(error: BaseException, repo: str, page: str) -> ShardmillError:
     if isinstance(error, OfflineModeIsEnabled):
         return ShardmillError(f"`{repo}` is on the Hub, and HF_HUB_OFFLINE is set. Unset it.")
@@ -136,7 +146,7 @@ def _explained(error: BaseException, repo: str, page: str) -> ShardmillError:
     code, said = None, str(status)
     if isinstance(error, HfHubHTTPError):
         code = error.response.headers.get("X-Error-Code")
-        said += f", {error.server_message.strip()[:200]}" if error.server_message else ""
+        said += f", {reason}" if (reason := _reason(error)) else ""
     if code == "GatedRepo":
         return ShardmillError(f"`{repo}` is gated. Accept its terms at {page}, then {LOG_IN}.")
     if code == "RevisionNotFound":
@@ -144,6 +154,11 @@ def _explained(error: BaseException, repo: str, page: str) -> ShardmillError:
     if code == "RepoNotFound" or (status == 404 and code is None):
         return Missing(
             f"`{repo}` is not on the Hub, or is private. Check the name; if it is private, {LOG_IN}."
+        )
+    if status == 403 and _OVER_QUOTA.search(said):
+        return ShardmillError(
+            f"The Hub has no room for `{repo}` ({said}). Free some of the account's storage, raise its quota, or "
+            "publish to a URL."
         )
     if status in (401, 403):
         return ShardmillError(
@@ -200,6 +215,15 @@ class Repo:
 
     def with_retries(self, attempt: Callable[[], T], attempts: int | None = None) -> T:
         return with_retries(self.name, self.page, attempt, attempts)
+
+    def refuse_over_quota(self) -> None:
+        """Xet reports a refused upload without the Hub's reason, so this asks what Xet asked."""
+        url = f"{constants.ENDPOINT}/api/{self.kind}s/{self.name}/xet-write-token/main"
+        try:
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers(library_name="shardmill")))
+        except HfHubHTTPError as error:
+            if _OVER_QUOTA.search(_reason(error)):
+                raise
 
     def commits(self) -> "list[GitCommitInfo]":
         """Those of `main`, newest first."""

@@ -57,7 +57,7 @@ def assemble_public(release: Path, folder: Path) -> None:
     for name in made:  # making it again would hide any damage to it
         if not (release / name).is_file() or file_sha256(release / name) != listed.get(name):
             raise _altered(name)
-    private = _files(index) - _files(shown)
+    private = (_files(index) - _files(shown)) | {held.file for held in index.held_out.values()}
     if not is_public_recipe(ResolvedRecipe.in_release(release), index):
         private.add(RECIPE_FILE)
     kept = {name: DataFile(release / name, sha) for name, sha in listed.items() if name not in private}
@@ -96,10 +96,9 @@ def _made_from(index: Index, lock: Lock) -> dict[str, bytes]:
 
 
 def _files(index: Index) -> set[str | None]:
-    """Those that the index names."""
+    """The sets' and the sources' own."""
     shards = (shard for record in index.sets.values() for shard in record.shards)
     return {
         *(path for shard in shards for path in shard.files.values()),
-        *(held.file for held in index.held_out.values()),
         *(source.copy_to for source in index.sources.values()),
     }

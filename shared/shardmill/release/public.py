@@ -59,7 +59,8 @@ def public_index(index: Index, lock: Lock) -> Index:
         index,
         sets=sets,
         sources={name: _unnamed(each) if name in hidden else each for name, each in index.sources.items()},
-        held_out={name: held.but(file=None) for name, held in index.held_out.items()},
+        # The hashes of the held-out texts stay behind, so the copy's check searches no lane for them.
+        held_out={name: _with(held, lanes=()) for name, held in index.held_out.items()},
         doubts=tuple(note for note in index.doubts if notes_stay or note.subject not in subjects),
     )
 
@@ -121,7 +122,7 @@ def public_lock(index: Index, lock: Lock) -> Lock:
             name: _with(
                 pinned,
                 validation=without_withheld(pinned.validation),
-                suspended={} if has_private_parts(index) else pinned.suspended,
+                suspended={},  # hashes of documents that are no longer in the release
             )
             for name, pinned in lock.sets.items()
         },

@@ -30,7 +30,7 @@ def publish_until(last, recipe):
         return lambda *arguments: step() or method(*arguments)
 
     socket.socket.send, LocalFileOpener.write = counted(socket.socket.send), counted(LocalFileOpener.write)
-    sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove") and not is_local_copy(_) and step())
+    sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove", "os.link") and not is_local_copy(_) and step())
     publish(recipe, Settings(workers=1))
     return next(steps)
 
@@ -38,7 +38,7 @@ def publish_until(last, recipe):
 def is_local_copy(arguments):
     """Laying out and deleting the public copy would be most of the steps, so only its card counts."""
     path = str(arguments[0])
-    return (".public" in path or "/" not in path) and "README" not in path
+    return (".public" in path or "/out/demo/" in path or "/" not in path) and "README" not in path
 
 
 if __name__ == "__main__":

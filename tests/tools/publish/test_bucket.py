@@ -38,7 +38,7 @@ def hashes(release):
     return {hashlib.sha256(data).hexdigest() for data in release.values()}
 
 
-def test_a_bucket_gets_only_what_changed_and_then_the_pointer(project, s3):
+def test_a_bucket_gets_only_what_changed_and_then_the_log_entry(project, s3):
     url = f"{s3.url}/data/shards"
     first = build(project, "web", "old", publish={"url": url})
     assert send(project, dry_run=True).commit is None and s3.files() == {}
@@ -51,13 +51,11 @@ def test_a_bucket_gets_only_what_changed_and_then_the_pointer(project, s3):
     assert receipt(project) != release_digest(project.out)
     s3.requests.clear()
     done = send(project)
-    written = [path.rpartition("/")[2] for method, path in s3.requests if method == "PUT"]
-    assert written[-1] == POINTER and written.count(POINTER) == 1
+    written = [path.rpartition("/")[2][:64] for method, path in s3.requests if method == "PUT"]
+    assert written[-2:] == ["00000002.json", POINTER]
     assert set(written) & hashes(second) == hashes(second) - hashes(first)
     assert "web.u32" in done.unchanged and "old.u32" in done.deleted
     assert done.bytes == sum(len(data) for name, data in second.items() if first.get(name) != data)
-    stored = {key.rpartition("/")[2] for key in s3.files()}
-    assert stored - hashes(second) == {POINTER, json.loads(s3.files()[f"data/shards/{POINTER}"])["listing"]}
     assert fetch(url, project.folder / "copy").bytes == done.bytes
     assert snapshot(project.folder / "copy") == second
 
@@ -118,7 +116,7 @@ def test_a_refusal_and_a_mistyped_bucket_are_named(project, s3):
 def test_both_destinations_get_it_and_the_receipt_waits_for_both(project, hub, place, monkeypatch):
     release = build(project, publish={"repo": REPO, "url": place.as_uri()})
     with monkeypatch.context() as patch:
-        patch.setattr("shutil.move", lambda *_: 1 / 0)
+        patch.setattr("shardmill.tools.storage._link_new", lambda *_: 1 / 0)
         with pytest.raises(ShardmillError, match="cannot be written"):
             send(project)
     assert hub.files(REPO) == release and receipt(project) is None
@@ -174,7 +172,7 @@ def test_damage_at_either_end_is_named_and_repaired(project, place):
     assert not place.exists()
     project.build()
     send(project)
-    stored = place / "shardmill-objects" / read_manifest(project.out)["web.u32"]
+    (stored,) = place.glob(f"shardmill-objects/{read_manifest(project.out)['web.u32']}*")
     flip(stored)
     with pytest.raises(ShardmillError, match=rf"web\.u32 .* wrong bytes.*delete .*{stored.name}"):
         fetched(project, url)
@@ -184,6 +182,8 @@ def test_damage_at_either_end_is_named_and_repaired(project, place):
     stored.write_bytes(release["web.u32"][:100])
     assert send(project).uploaded == ("web.u32",)
     (place / POINTER).write_text("{")
+    assert fetched(project, url) == release
+    (place / "shardmill-log/00000002.json").write_text("{")
     with pytest.raises(ShardmillError, match=r"is damaged.*--replace"):
         send(project)
     send(project, replace=True)
@@ -211,7 +211,7 @@ def test_a_file_that_changes_after_the_checks_is_never_stored_whole(project, pla
 def test_a_fetch_that_a_publish_overtakes_gets_the_new_release(project, place, monkeypatch):
     build(project, "old", publish={"url": place.as_uri()})
     send(project)
-    new, download = build(project, "new", publish={"url": place.as_uri()}), Storage.download
+    new, download = build(project, "new", publish={"url": place.as_uri()}, keep_releases=1), Storage.download
     monkeypatch.setattr("shardmill.tools.storage.STREAMS", 1)
     overtake = functools.cache(lambda: send(project))
     monkeypatch.setattr(Storage, "download", lambda *given: overtake() and download(*given))
@@ -222,9 +222,10 @@ def test_a_listing_cannot_name_a_path_outside_the_folder(project, place):
     build(project, publish={"url": place.as_uri()})
     send(project)
     pointer = json.loads((place / POINTER).read_text())
-    listing = (place / "shardmill-objects" / pointer["listing"]).read_bytes().replace(b'"web.u32', b'"../x')
-    pointer["listing"] = hashlib.sha256(listing).hexdigest()
-    (place / "shardmill-objects" / pointer["listing"]).write_bytes(listing)
+    (newest,) = pointer["releases"]
+    listing = (place / "shardmill-objects" / newest["listing"]).read_bytes().replace(b'"web.u32', b'"../x')
+    newest["listing"] = hashlib.sha256(listing).hexdigest()
+    (place / "shardmill-objects" / newest["listing"]).write_bytes(listing)
     (place / POINTER).write_text(json.dumps(pointer))
     with pytest.raises(ShardmillError, match="not a plain path"):
         fetched(project, place.as_uri())
@@ -243,8 +244,8 @@ def test_the_commands_and_a_fetch_from_a_plain_web_server(project, place, shardm
         finally:
             server.shutdown()
     assert snapshot(project.folder / "shards") == release
-    with pytest.raises(ShardmillError, match="keeps only its newest release"):
-        fetched(project, place.as_uri(), revision="abc")
+    with pytest.raises(ShardmillError, match=f"no release whose digest.*keeps {revision[:12]}"):
+        fetched(project, place.as_uri(), revision="xyz")
     with pytest.raises(ShardmillError, match="holds no Shardmill release"):
         fetched(project, place.parent.as_uri())
 

@@ -15,7 +15,7 @@ from shardmill.recipe.load import load_recipe
 from shardmill.tools.fetch import fetch
 from shardmill.tools.publish import publish
 from tests.support import ROOT, snapshot, texts
-from tests.tools.publish.test_publish import REPO, build, receipt, send
+from tests.tools.publish.test_publish import REPO, build, private_repo, receipt, send
 
 STAGING = "shardmill-staging"
 ROWS = {"main": {"layout": "rows", "seq_len": 16, "rows_per_shard": 8, "lanes": ["web"]}}
@@ -44,21 +44,36 @@ def test_a_recipe_that_gets_there_first_is_not_replaced(project, hub):
     first = snapshot(project.folder / "out/first")
     build(project, "web")
     hub.fail("commit", lambda: hub.add(REPO, first))
-    with pytest.raises(ShardmillError, match="recipe `first`"):
-        send(project)
+    with pytest.raises(ShardmillError, match="another publish put there"):
+        send(project, replace=True)
     assert hub.files(REPO) == first
 
 
-def test_a_public_repo_is_refused_if_the_recipe_says_private_and_else_noted(project, hub):
+@pytest.mark.parametrize("keys", [{}, {"private": True}])
+def test_a_public_repo_is_refused_unless_the_recipe_says_so(project, hub, keys):
     hub.add(REPO, {})
-    build(project, publish={"repo": REPO, "private": True})
-    with pytest.raises(ShardmillError, match="is public, and the recipe says `private: true`"):
+    build(project, publish={"repo": REPO, **keys})
+    for replace in (False, True):
+        with pytest.raises(ShardmillError, match=r"is public.*`publish\.private: false`"):
+            send(project, replace=replace)
+    assert hub.bytes_sent == 0
+    release = build(project, publish={"repo": REPO, "private": False})
+    assert send(project).notices == () and hub.files(REPO) == release
+
+
+def test_a_repos_own_readme_is_replaced_only_when_asked(project, hub):
+    private_repo(hub, {"README.md": "# Ours", "notes.txt": "mine"})
+    release = build(project)
+    with pytest.raises(ShardmillError, match=r"has its own README\.md.*--replace"):
         send(project)
     assert hub.bytes_sent == 0
-    release = build(project)
-    assert "is public" in send(project).notices[0] and hub.files(REPO) == release
-    build(project, publish={"repo": REPO, "private": False})
-    assert send(project).notices == ()
+    send(project, replace=True)
+    assert hub.files(REPO) == release | {"notes.txt": b"mine"}
+
+    hub.add(REPO, {"README.md": release["README.md"] + b"Edited on the Hub."})
+    with pytest.raises(ShardmillError, match=r"edited from elsewhere.*--replace"):
+        send(project)
+    assert hub.files(REPO)["README.md"].endswith(b"Edited on the Hub.")
 
 
 @pytest.mark.parametrize("then", ["small", "unchanged", "failing"])
@@ -74,7 +89,7 @@ def test_the_staging_branch_goes_with_a_lane_that_was_withheld_since(project, hu
         patch.setattr("shardmill.hub.limits.ADVISED_FILES", 2)
         hub.fail("commit", 400, skip=1)
         with pytest.raises(ShardmillError, match="400"):
-            send(project)
+            send(project, allow_disclosure=True)
     assert "code.u32" in hub.files(REPO, STAGING)
     assert receipt(project) is None  # or the sensor would see no need to publish the old release again
     if then != "unchanged":
@@ -99,11 +114,16 @@ def test_a_branch_that_cannot_be_deleted_is_an_error_so_the_sensor_tries_again(p
     assert receipt(project) is None
 
 
-def test_a_lane_that_stays_in_the_history_is_named(project, hub):
-    build(project, "web", "code")
-    send(project)
-    build(project, "web", "code", lanes={"code": {"withhold": "under review"}})
-    assert "`code` is withheld now, but stays in the history" in send(project).notices[0]
+@pytest.mark.parametrize("route", ["batch", "xet_token", "commit"])
+def test_a_full_quota_is_given_in_the_hubs_words(project, hub, route):
+    if route == "xet_token":
+        pytest.importorskip("hf_xet")
+        hub.use_xet()
+    build(project, "web")
+    hub.over_quota = route
+    with pytest.raises(ShardmillError, match="Private repository storage limit reached") as caught:
+        send(project)
+    assert "token" not in str(caught.value).lower() and hub.pauses == []
 
 
 def test_the_real_xet_client_uploads_and_staged_files_are_copied(project, hub, monkeypatch):
@@ -218,14 +238,14 @@ def test_the_hubs_limits_are_said_before_the_build(project, spec, lane, message)
 def test_a_release_of_the_last_version_publishes_unbuilt_over_its_own(project, hub):
     with tarfile.open(ROOT / "tests/compatibility/format_1.tar.xz") as archive:
         archive.extractall(project.folder, filter="data")
-    hub.add("someone/frozen", snapshot(project.folder / "first"))
+    private_repo(hub, snapshot(project.folder / "first"), "someone/frozen")
     local = snapshot(project.folder / "out/frozen")
-    publish(load_recipe(project.path), project.settings())
+    publish(load_recipe(project.path), project.settings(), replace=True, hub_history="squash")
     copy = snapshot(fetch("someone/frozen", project.folder / "copy").folder)
     assert hub.files("someone/frozen") == copy and snapshot(project.folder / "out/frozen") == local
-    assert local.keys() - copy.keys() == {"flat/code.u32", "flat/documents/code.spans"}
+    assert local.keys() - copy.keys() == {"flat/code.u32", "flat/documents/code.spans", "held_out/exam.sieve"}
     remade = {name for name in copy if copy[name] != local[name]}
-    assert remade == {"shardmill.json", "flat/manifest.json", "README.md", "MANIFEST.sha256"}
+    assert remade == {"shardmill.json", "shardmill.lock", "flat/manifest.json", "README.md", "MANIFEST.sha256"}
     assert b'"format": 1' in copy["shardmill.json"] and b'"doubts"' not in copy["shardmill.json"]
 
 

@@ -1,7 +1,5 @@
 """`PUBLISH_KILLS=20 pytest tests/tools/publish/test_kills.py` kills each kind of publish 20 times."""
 
-import hashlib
-import json
 import os
 import random
 import subprocess
@@ -13,21 +11,10 @@ import pytest
 from shardmill.release.manifest import release_digest
 from tests.stand_in_s3 import s3
 from tests.support import snapshot
+from tests.tools.publish.oracle import releases_in
 from tests.tools.publish.test_publish import REPO, build, receipt
 
 __all__ = ["s3"]
-
-
-def in_bucket(files):
-    """The release that a reader would get, read without the engine."""
-
-    def stored(sha256):
-        data = files[f"shardmill-objects/{sha256}"]
-        assert hashlib.sha256(data).hexdigest() == sha256
-        return data
-
-    listing = json.loads(stored(json.loads(files["shardmill-release.json"])["listing"]))
-    return {path: stored(file["sha256"]) for path, file in listing["files"].items()}
 
 
 @pytest.mark.parametrize(("kind", "kills"), [("lfs", 4), ("xet_staged", 0), ("folder", 6), ("s3", 0)])
@@ -42,7 +29,7 @@ def test_a_kill_at_any_point_leaves_the_old_release_or_the_new(project, hub, req
     else:
         server, folder = request.getfixturevalue("s3") if kind == "s3" else None, project.folder / "mounted"
         keys, modules = {"url": server.url if server else folder.as_uri()}, ["s3fs" if server else "fsspec"]
-        held = lambda: in_bucket(server.files() if server else snapshot(folder))  # noqa: E731
+        held = lambda: releases_in(server.files() if server else snapshot(folder))[0]  # noqa: E731
     releases = [build(project, "web", "old", publish=keys)]
     digests, aside = [release_digest(project.out)], project.out.rename(project.folder / "aside")
     releases += [build(project, "web", "talk", publish=keys)]
@@ -82,6 +69,6 @@ def test_a_kill_at_any_point_leaves_the_old_release_or_the_new(project, hub, req
         int(publish_until(-1))
     print(f"{kind}: {sum(outcomes)} of {kills} kills came after the switch")
     assert held() == snapshot(project.out) and receipt(project) == release_digest(project.out)
-    assert os.listdir(project.out.parent) == ["demo"]
+    assert sorted(os.listdir(project.out.parent)) == [".demo.history", "demo"]
     assert all(list(repo.branches) == ["main"] for repo in hub.repos.values())
     assert kills < 20 or set(outcomes) == {False, True}

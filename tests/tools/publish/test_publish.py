@@ -42,6 +42,11 @@ def sealed(project):
     )
 
 
+def private_repo(hub, files, name=REPO):
+    hub.add(name, files)
+    hub.repo(name).private = True
+
+
 def flip(path, at=8):
     with path.open("r+b") as file:
         byte = file.read()[at]
@@ -58,7 +63,7 @@ def test_a_release_goes_to_a_new_private_repo_in_one_commit(project, hub):
     assert done.uploaded == tuple(sorted(release))
     assert done.digest == receipt(project) == release_digest(project.out)
     assert sealed(project)
-    assert os.listdir(project.out.parent) == ["demo"]
+    assert sorted(os.listdir(project.out.parent)) == [".demo.history", "demo"]
 
     hub.reset_counts()
     again = send(project)
@@ -97,9 +102,11 @@ def test_only_the_difference_is_sent_and_a_rollback_is_followed(project, hub):
 
 
 def test_files_in_another_tools_manifest_are_not_deleted(project, hub):
-    hub.add(REPO, {"theirs.u32": b"\0" * 8, "MANIFEST.sha256": manifest_bytes({"theirs.u32": "0" * 64})})
+    private_repo(hub, {"theirs.u32": b"\0" * 8, "MANIFEST.sha256": manifest_bytes({"theirs.u32": "0" * 64})})
     release = build(project)
-    assert send(project).deleted == ()
+    with pytest.raises(ShardmillError, match=r"has its own MANIFEST\.sha256.*--replace"):
+        send(project)
+    assert send(project, replace=True).deleted == ()
     assert hub.files(REPO) == release | {"theirs.u32": b"\0" * 8}
 
 
@@ -175,7 +182,7 @@ def test_many_files_are_staged_on_a_branch_and_still_land_together(project, hub,
 
 def test_the_remote_tree_is_compared_afterwards(project, hub, monkeypatch):
     build(project)
-    hub.add(REPO, {})
+    private_repo(hub, {})
     commit = hub.repo(REPO).commit
     monkeypatch.setattr(
         hub.repo(REPO), "commit", lambda b, m, changes: commit(b, m, changes | {"web.u32": None})

@@ -30,7 +30,8 @@ Files = dict[str, ListedFile]
 class BucketDestination(Destination):
     def __init__(self, url: str, request: Request, receipt: ReceiptFile) -> None:
         self._bucket, self._id = Bucket(url), secrets.token_hex(6)
-        self._head, self._kept = LogEntry(), dict[Release, Files]()
+        self._head = LogEntry()
+        self._kept: dict[str, Files] = {}  # each sound listing of the head, by its object
         super().__init__(self._bucket.name, self._bucket.name, request, receipt)
 
     def look(self) -> None:
@@ -38,9 +39,9 @@ class BucketDestination(Destination):
             self._head, self._kept = self._bucket.head(repairing=self.request.replace), {}
             for release in self._head.releases:
                 with contextlib.suppress(Damaged):  # publishing repairs the newest, and drops any other
-                    self._kept[release] = self._bucket.files(release)
+                    self._kept[release.listing] = self._bucket.files(release)
             self.digest = self._head.releases[0].release if self._head.releases else None
-            self.held = next(filter(None, map(self._held, self._kept)), None)
+            self.held = next(filter(None, map(self._held, self._head.releases)), None)
         except Superseded:
             self.look()
 
@@ -50,7 +51,7 @@ class BucketDestination(Destination):
         self._files = {
             path: ListedFile(sha256=sha256, size=local.size(path)) for path, sha256 in sorted(local.hashes.items())
         }
-        before = self._kept.get(self._head.releases[0], {}) if self._head.releases else {}
+        before = self._kept.get(self._head.releases[0].listing, {}) if self._head.releases else {}
         lacking = self._lacking(self._objects(self._bucket.names(OBJECTS)))
         changed = [
             path
@@ -123,7 +124,7 @@ class BucketDestination(Destination):
         for release in self._head.releases:
             if release.release == self.local.digest or len(kept) + 1 >= self.request.keep:
                 continue
-            files = self._kept.get(release)
+            files = self._kept.get(release.listing)
             if not files or any(file.sha256 not in objects for file in files.values()):
                 fault: str | None = "lacks a file"
             elif self.local.private:
@@ -139,7 +140,7 @@ class BucketDestination(Destination):
     def _listed(self, release: Release, files: Files, objects: dict[str, str]) -> Release:
         """An earlier release gets a new listing too, if an object that it shares had to be sent again."""
         data = Listing(files={path: file.but(object=objects[file.sha256]) for path, file in files.items()}).to_json()
-        if (sha256 := hashlib.sha256(data).hexdigest()) == release.listing[:64] and release in self._kept:
+        if (sha256 := hashlib.sha256(data).hexdigest()) == release.listing[:64] and release.listing in self._kept:
             return release
         self._bucket.write(f"{OBJECTS}/{self._new_name(sha256)}", data)
         return release.but(listing=self._new_name(sha256))
@@ -160,7 +161,7 @@ class BucketDestination(Destination):
         return f"{sha256}.{self._head.number + 1}-{self._id}"
 
     def _held(self, release: Release) -> Held | None:
-        files = self._kept[release]
+        files = self._kept.get(release.listing, {})
 
         def read(path: str) -> bytes | None:
             with contextlib.suppress(Damaged):

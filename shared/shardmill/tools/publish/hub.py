@@ -321,7 +321,11 @@ class HubDestination(Destination):
             if error.__cause__:
                 raise
             raise Interrupted("an upload failed") from None
-        except ValueError as error:  # such as a full storage quota
+        except ConnectionError as error:
+            if "403" in str(error):
+                self.repo.refuse_over_quota()
+            raise
+        except ValueError as error:  # such as a file that is too large
             raise ShardmillError(f"The Hub refused an upload: {' '.join(str(error).split())[:300]}") from None
 
     def _commit(

@@ -48,7 +48,7 @@ class ReceiptFile(NamedTuple):
     def _beside(cls, release: Path, destination: str) -> Self:
         """Not in the store, which may be deleted at any time."""
         key = digest(shown_url(destination)) if is_url(destination) else destination
-        return cls(release.with_name(f".{release.name}.published") / f"{digest(key)[:16]}.json", key)
+        return cls(release.with_name(f".{release.name}.history") / f"{digest(key)[:16]}.json", key)
 
     def read(self) -> Receipt | None:
         for path, key in filter(None, [(self.path, self.key), self.former]):

@@ -12,15 +12,13 @@ from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
 from shardmill.building.planner import ReleasePlanner
 from shardmill.building.state import current_check
-from shardmill.filters.near import NearIndex
 from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.funnel import Place
 from shardmill.lanes.held_out import matching_text
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import Detail, LanePiece
-from shardmill.lanes.piece import encoder_for, set_threshold
-from shardmill.lanes.screening import REMOVED
+from shardmill.lanes.piece import encoder_for
 from shardmill.layouts.shards import SPAN, read_array
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index, SetRecord
