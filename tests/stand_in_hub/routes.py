@@ -248,7 +248,9 @@ class Call:
             found.append({"id": commit.sha, "title": title, "message": message, "date": date, "authors": []})
             commit = commit.parent
         following = f'<{self.hub.url}{self.path}?cursor={start + PAGE}>; rel="next"'
-        return Reply(found[start : start + PAGE], headers={"Link": following} if found[start + PAGE :] else {})
+        return Reply(
+            found[start : start + PAGE], headers={"Link": following} if found[start + PAGE :] else {}
+        )
 
     def refs(self):
         branches = [

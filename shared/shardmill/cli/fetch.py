@@ -15,7 +15,11 @@ def fetch(
         Path | None, typer.Argument(help="Where it goes.", show_default="the last part of its name")
     ] = None,
     revision: Annotated[
-        str | None, typer.Option(help="A digest from `shardmill log`, or on the Hub a branch, tag or commit.", show_default="the newest release")
+        str | None,
+        typer.Option(
+            help="A digest from `shardmill log`, or on the Hub a branch, tag or commit.",
+            show_default="the newest release",
+        ),
     ] = None,
 ) -> None:
     """Download a published release, and run every check on it."""

@@ -21,7 +21,10 @@ def publish(
         bool, typer.Option("--dry-run", help="Check and compare, but change nothing.")
     ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Take over: replace what another workspace, recipe or person put there.")
+        bool,
+        typer.Option(
+            "--replace", help="Take over: replace what another workspace, recipe or person put there."
+        ),
     ] = False,
     allow_disclosure: Annotated[
         bool, typer.Option("--allow-disclosure", help="Publish again what was removed or withheld there.")
@@ -35,7 +38,15 @@ def publish(
     """Check a recipe's release again, and publish it to its Hub repo, its URL or both."""
     progress = TerminalProgress()
     try:
-        done = publishing.publish(load_recipe(recipe), Settings(), dry_run, progress, replace, allow_disclosure=allow_disclosure, hub_history=hub_history)
+        done = publishing.publish(
+            load_recipe(recipe),
+            Settings(),
+            dry_run,
+            progress,
+            replace,
+            allow_disclosure=allow_disclosure,
+            hub_history=hub_history,
+        )
     finally:
         progress.clear()
     if as_json:

@@ -18,7 +18,10 @@ def remove(
         list[str], typer.Argument(metavar="FILE:LINE", help="A source's file, and a line or row from 1.")
     ],
     current: Annotated[
-        bool, typer.Option("--current", help="Take the lines as they are now, in files that changed since the build.")
+        bool,
+        typer.Option(
+            "--current", help="Take the lines as they are now, in files that changed since the build."
+        ),
     ] = False,
 ) -> None:
     """Keep records, their copies and their near-copies out of every later release."""
@@ -26,4 +29,6 @@ def remove(
     file, new = remove_records(load_recipe(recipe), records, Settings(), TerminalProgress(), current, show)
     known = f", which had {len(records) - new:,} of them already" if new < len(records) else ""
     show(f"Added {new:,} record{'s' * (new != 1)} to {os.path.relpath(file)}{known}.")
-    show("The list holds for every recipe in its folder. Keep it with them, then build and publish to apply it.")
+    show(
+        "The list holds for every recipe in its folder. Keep it with them, then build and publish to apply it."
+    )

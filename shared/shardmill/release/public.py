@@ -50,7 +50,9 @@ def public_index(index: Index, lock: Lock) -> Index:
     sets = {}
     for name, record in index.sets.items():
         lanes = {each: _public_lane(lane, hidden_files) for each, lane in record.lanes.items()}
-        shards = tuple(shard for shard in record.shards if not any(lanes[each].absent for each in shard.lanes))
+        shards = tuple(
+            shard for shard in record.shards if not any(lanes[each].absent for each in shard.lanes)
+        )
         sets[name] = _with(record, lanes=lanes, shards=shards)
     # A note on a source, lane or held-out text may name its files, and older ones quote records' keys.
     subjects = {*index.sources, *index.held_out, *dict(lanes_of(index))}
@@ -69,7 +71,9 @@ def _public_lane(lane: LaneRecord, hidden_files: set[int]) -> LaneRecord:
     examples = tuple(
         example
         for example in lane.funnel.examples
-        if not (lane.withheld or example.reason == "removed" or (example.twin and example.twin[0] in hidden_files))
+        if not (
+            lane.withheld or example.reason == "removed" or (example.twin and example.twin[0] in hidden_files)
+        )
     )
     funnel = _with(lane.funnel, examples=examples, removals="", removed_tokens=(), removed_places=())
     if not lane.withheld:
@@ -98,11 +102,15 @@ def public_lock(index: Index, lock: Lock) -> Lock:
     def public_file(source: str, file: PinnedFile) -> PinnedFile:
         """The shards give a piece's other records, so its digest would confirm a guess at the last one."""
         pieces = tuple(
-            piece._replace(digest="") if source in partly_private or (file.id, piece.number) in removed else piece
+            piece._replace(digest="")
+            if source in partly_private or (file.id, piece.number) in removed
+            else piece
             for piece in file.pieces
         )
         # A file on the Hub is found by its hash, and can be read there anyway.
-        return file if pieces == file.pieces else file.but(pieces=pieces, version=file.revision and file.version)
+        return (
+            file if pieces == file.pieces else file.but(pieces=pieces, version=file.revision and file.version)
+        )
 
     def without_withheld(pins: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
         return {lane: own for lane, own in pins.items() if lane not in withheld}

@@ -30,7 +30,9 @@ def publish_until(last, recipe):
         return lambda *arguments: step() or method(*arguments)
 
     socket.socket.send, LocalFileOpener.write = counted(socket.socket.send), counted(LocalFileOpener.write)
-    sys.addaudithook(lambda event, _: event in ("os.rename", "os.remove", "os.link") and not is_local_copy(_) and step())
+    sys.addaudithook(
+        lambda event, _: event in ("os.rename", "os.remove", "os.link") and not is_local_copy(_) and step()
+    )
     publish(recipe, Settings(workers=1))
     return next(steps)
 

@@ -22,5 +22,7 @@ def unnamed_objects(files):
     entry = json.loads(files[max(name for name in files if name.startswith("shardmill-log/"))])
     named = {release["listing"] for release in entry["releases"]}
     for listing in list(named):
-        named |= {file["object"] for file in json.loads(files[f"shardmill-objects/{listing}"])["files"].values()}
+        named |= {
+            file["object"] for file in json.loads(files[f"shardmill-objects/{listing}"])["files"].values()
+        }
     return {name.partition("/")[2] for name in files if name.startswith("shardmill-objects/")} - named

@@ -245,7 +245,13 @@ def test_a_release_of_the_last_version_publishes_unbuilt_over_its_own(project, h
     assert hub.files("someone/frozen") == copy and snapshot(project.folder / "out/frozen") == local
     assert local.keys() - copy.keys() == {"flat/code.u32", "flat/documents/code.spans", "held_out/exam.sieve"}
     remade = {name for name in copy if copy[name] != local[name]}
-    assert remade == {"shardmill.json", "shardmill.lock", "flat/manifest.json", "README.md", "MANIFEST.sha256"}
+    assert remade == {
+        "shardmill.json",
+        "shardmill.lock",
+        "flat/manifest.json",
+        "README.md",
+        "MANIFEST.sha256",
+    }
     assert b'"format": 1' in copy["shardmill.json"] and b'"doubts"' not in copy["shardmill.json"]
 
 

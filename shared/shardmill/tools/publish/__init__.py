@@ -54,7 +54,7 @@ def published_digest(recipe: Recipe, workspace: Workspace) -> str | None:
     """
     spec = recipe.publish
     receipts = [ReceiptFile.of(recipe, workspace, name).read() for name in (spec.repo, spec.url) if name]
-    releases = {receipt and receipt.release for receipt in receipts}
+    releases = {receipt.release if receipt else "" for receipt in receipts}
     if len(releases) != 1 or not all(releases):
         return None
     for place, receipt in zip(_destinations(recipe, workspace, Request(Progress())), receipts, strict=True):
@@ -80,7 +80,13 @@ def publish(
     if hub_history not in (None, "squash", "keep"):
         raise ShardmillError("`hub_history` is `squash` or `keep`.")
     progress, done = progress or Progress(), []
-    request = Request(progress, getattr(recipe, 'keep_releases', 3), replace, allow_disclosure, hub_history or recipe.publish.hub_history)
+    request = Request(
+        progress,
+        getattr(recipe, "keep_releases", 3),
+        replace,
+        allow_disclosure,
+        hub_history or recipe.publish.hub_history,
+    )
     with public_copy(recipe, settings, progress) as copy:
         places = _destinations(recipe, settings.workspace, request)
         for place in places:

@@ -49,7 +49,8 @@ class BucketDestination(Destination):
         self.local = local
         self.refuse_replacing()
         self._files = {
-            path: ListedFile(sha256=sha256, size=local.size(path)) for path, sha256 in sorted(local.hashes.items())
+            path: ListedFile(sha256=sha256, size=local.size(path))
+            for path, sha256 in sorted(local.hashes.items())
         }
         before = self._kept.get(self._head.releases[0].listing, {}) if self._head.releases else {}
         lacking = self._lacking(self._objects(self._bucket.names(OBJECTS)))
@@ -116,7 +117,9 @@ class BucketDestination(Destination):
         if self.digest == self.local.digest:
             return self._head.releases[0]
         known = {file.sha256 for files in self._kept.values() for file in files.values()}
-        return Release(release=self.local.digest, name=self.local.index.name, listing="0" * 64, log=self.log_entry(known))
+        return Release(
+            release=self.local.digest, name=self.local.index.name, listing="0" * 64, log=self.log_entry(known)
+        )
 
     def _earlier(self, objects: dict[str, str]) -> tuple[list[tuple[Release, Files]], list[str]]:
         """The releases that stay, and a note on each that goes before its time."""
@@ -139,8 +142,12 @@ class BucketDestination(Destination):
 
     def _listed(self, release: Release, files: Files, objects: dict[str, str]) -> Release:
         """An earlier release gets a new listing too, if an object that it shares had to be sent again."""
-        data = Listing(files={path: file.but(object=objects[file.sha256]) for path, file in files.items()}).to_json()
-        if (sha256 := hashlib.sha256(data).hexdigest()) == release.listing[:64] and release.listing in self._kept:
+        data = Listing(
+            files={path: file.but(object=objects[file.sha256]) for path, file in files.items()}
+        ).to_json()
+        if (sha256 := hashlib.sha256(data).hexdigest()) == release.listing[
+            :64
+        ] and release.listing in self._kept:
             return release
         self._bucket.write(f"{OBJECTS}/{self._new_name(sha256)}", data)
         return release.but(listing=self._new_name(sha256))

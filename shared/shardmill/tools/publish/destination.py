@@ -53,7 +53,10 @@ def is_full(index: Index) -> bool:
 def shard_owners(index: Index) -> dict[str, str]:
     """The set of each shard's file."""
     return {
-        path: name for name, each in index.sets.items() for shard in each.shards for path in shard.files.values()
+        path: name
+        for name, each in index.sets.items()
+        for shard in each.shards
+        for path in shard.files.values()
     }
 
 
@@ -119,7 +122,9 @@ class Destination:
         """`known` are the hashes of the files that were there before."""
         entry = Entry.of(self.local.folder, "publish", self._why(), known=known)
         before = size_of(self.held.index) if self.held else Size()
-        return entry.but(change=Size(documents=entry.documents - before.documents, tokens=entry.tokens - before.tokens))
+        return entry.but(
+            change=Size(documents=entry.documents - before.documents, tokens=entry.tokens - before.tokens)
+        )
 
     def _why(self) -> list[str]:
         """From the two public copies alone: the local log names files and values that may be private."""
@@ -128,7 +133,9 @@ class Destination:
             return ["The first release."]
         if {*omitted.removed} - {*held.omitted.removed}:
             why.append("Records were removed.")
-        why += [f"The lane `{name}` was withheld." for name in omitted.lanes if name not in held.omitted.lanes]
+        why += [
+            f"The lane `{name}` was withheld." for name in omitted.lanes if name not in held.omitted.lanes
+        ]
         old, new = held.recipe(), ResolvedRecipe.in_release(self.local.folder)
         if old and new and (keys := [change.key for change in old.changes_to(new)]):
             why.append(f"The recipe changed: {listed(keys, 5)}.")
@@ -153,7 +160,9 @@ class Destination:
         if held and not self.request.allow_disclosure:
             self._refuse_disclosing(held.omitted.disclosed_by(index, self.local.private.removed))
         if not self.request.replace and self.digest not in {None, self.local.digest, *self.last_seen()}:
-            raise self._overtaken("was published or edited from elsewhere, and this workspace has not seen it")
+            raise self._overtaken(
+                "was published or edited from elsewhere, and this workspace has not seen it"
+            )
 
     def refuse_overtaken(self, compared: str | None) -> None:
         """For a publish that has looked again. Even `--replace` replaces only the release that it compared."""

@@ -4,8 +4,8 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from shardmill.base.disk import locked
 from shardmill.base.errors import ShardmillError
@@ -25,7 +25,8 @@ from shardmill.tools.publish.omitted import Private
 FAILURES_SHOWN = 3
 
 
-class PublicCopy(NamedTuple):
+@dataclass(frozen=True)
+class PublicCopy:
     folder: Path
     release: str  # the digest of the local release that it was made from
     index: Index  # that release's

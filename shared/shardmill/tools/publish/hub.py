@@ -140,7 +140,9 @@ class HubDestination(Destination):
 
     def _message(self, squashed: bool = False) -> str:
         pending = self._squashing and not squashed
-        same = [sha256 for path, sha256 in self.local.hashes.items() if self._holds(path, self._tree.get(path))]
+        same = [
+            sha256 for path, sha256 in self.local.hashes.items() if self._holds(path, self._tree.get(path))
+        ]
         return commit_message(self.local.index.name, self.log_entry(same)) + f"\n{SQUASH_PENDING}" * pending
 
     def _must_squash(self) -> bool:

@@ -79,7 +79,9 @@ class Private:
             return {*map(_place, files), *(piece.digest for file in files for piece in file.pieces)}
 
         lanes = {name: pieces(lane.sources) for name, lane in lanes_of(index) if lane.withheld}
-        return cls(removed, lanes, {name: pieces([name]) for name in withheld_sources(index)}, bool(index.held_out))
+        return cls(
+            removed, lanes, {name: pieces([name]) for name in withheld_sources(index)}, bool(index.held_out)
+        )
 
 
 def _place(file: PinnedFile) -> str:

@@ -50,7 +50,9 @@ def is_as_released(inputs: Inputs, record: Record) -> bool:
         if locked == "":  # a fetched lock may lack the digest
             if inputs.lock.files[extent.pin.id][1].size != extent.pin.size:
                 return False
-        elif locked and locked != (known_digest(file, span, inputs.store) or read_piece(file, span, inputs.store).digest):
+        elif locked and locked != (
+            known_digest(file, span, inputs.store) or read_piece(file, span, inputs.store).digest
+        ):
             return False
         if (extent.pin.id, number) == record.place[:2]:
             break
