@@ -143,7 +143,9 @@ def test_a_destination_that_was_moved_away_is_noticed(project, where, request):
     assert fetched(project, where) == release
 
 
-def test_a_failed_upload_is_taken_up_and_a_lost_file_is_mended_in_every_release(project, in_process, monkeypatch):
+def test_a_failed_upload_is_taken_up_and_a_lost_file_is_mended_in_every_release(
+    project, in_process, monkeypatch
+):
     place = project.folder / "mounted"
     first, sent, upload = grown(project, {"url": place.as_uri()}, "first"), [], Storage.upload
     monkeypatch.setattr(Storage, "upload", lambda *given: upload(*given) or sent.append(given[3]))
@@ -163,7 +165,9 @@ def test_a_fetch_does_not_replace_what_it_could_not_bring_back(project, where):
     build(project, "web", name="theirs", publish=where)
     send(project)
     mine = build(project, "web", "talk", publish={})
-    with pytest.raises(ShardmillError, match="holds a release of the recipe `demo`, and this is one of `theirs`"):
+    with pytest.raises(
+        ShardmillError, match="holds a release of the recipe `demo`, and this is one of `theirs`"
+    ):
         fetch(name_of(where), project.out)
     assert snapshot(project.out) == mine
     mine = build(project, "web", "code", lanes={"code": {"withhold": "no"}}, publish=where)
@@ -192,4 +196,6 @@ def test_a_url_of_the_last_version_fetches_and_takes_a_publish(tmp_path, kind, i
         assert fetched(project, where, entry.digest) == old
     else:
         assert b"SECRET-name" in old["shardmill.lock"] and "an earlier Shardmill published" in done.notices[0]
-        assert b"SECRET" not in b"".join(stored.values()) and old["held_out/exam.sieve"] not in stored.values()
+        assert (
+            b"SECRET" not in b"".join(stored.values()) and old["held_out/exam.sieve"] not in stored.values()
+        )

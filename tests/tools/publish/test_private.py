@@ -28,7 +28,11 @@ def reachable(where, request, tmp_path):
 
     def everything():
         if "url" in where:
-            parts = [part for item in snapshot(tmp_path / "mounted").items() for part in (item[0].encode(), item[1])]
+            parts = [
+                part
+                for item in snapshot(tmp_path / "mounted").items()
+                for part in (item[0].encode(), item[1])
+            ]
         else:
             commits = request.getfixturevalue("hub").repo(REPO).commits.values()
             parts = [part for commit in commits for part in (commit.message.encode(), *commit.files.values())]
@@ -50,7 +54,9 @@ def test_a_release_that_the_recipe_would_not_build_is_not_published(project, in_
     keys = {"held_out": {"held_out": {"exam": project.jsonl("exam.jsonl", [QUESTION])}}, "seed": {"seed": 7}}
     source = project.jsonl("theirs.jsonl", texts(30, "theirs")) if edit == "namesake" else "web.jsonl"
     project.recipe({"web": source}, publish=where, **keys.get(edit, {}))
-    with pytest.raises(ShardmillError, match=rf"(?s){'sources.web.path' if edit == 'namesake' else edit}.*[Bb]uild"):
+    with pytest.raises(
+        ShardmillError, match=rf"(?s){'sources.web.path' if edit == 'namesake' else edit}.*[Bb]uild"
+    ):
         send(project, replace=True)
     assert not (project.folder / "mounted").exists()
     project.build()
@@ -63,7 +69,11 @@ def test_a_public_copy_tells_nothing_and_still_reads_and_refreshes(project, wher
     project.jsonl("web.jsonl", ["SECRET to remove", *texts(60)])
     project.jsonl("pages.jsonl", [f"A page that quotes {QUESTION}", *texts(60, "page"), *people])
     project.jsonl("private/SECRET-merger.jsonl", texts(60, "SECRET code"))
-    sources = {"web": "web.jsonl", "pages": {"path": "pages.jsonl", "field": "text"}, "code": "private/*.jsonl"}
+    sources = {
+        "web": "web.jsonl",
+        "pages": {"path": "pages.jsonl", "field": "text"},
+        "code": "private/*.jsonl",
+    }
     mix = {"web": 0.5, "pages": 0.25, "code": 0.25}
     sets = {
         "main": {"layout": "flat", "files": "per_shard", "val_tokens": 100, "mix": mix},
@@ -75,9 +85,13 @@ def test_a_public_copy_tells_nothing_and_still_reads_and_refreshes(project, wher
     project.build()
     send(project)
 
-    lock, index = (json.loads((project.out / name).read_text()) for name in ("shardmill.lock", "shardmill.json"))
+    lock, index = (
+        json.loads((project.out / name).read_text()) for name in ("shardmill.lock", "shardmill.json")
+    )
     lanes, manifest = index["sets"]["main"]["lanes"], (project.out / "MANIFEST.sha256").read_text()
-    listed = [word for word in (project.folder / "shardmill.removed").read_text().split() if "id:" not in word]
+    listed = [
+        word for word in (project.folder / "shardmill.removed").read_text().split() if "id:" not in word
+    ]
     hashes = [
         *(piece[3] for files in lock["sources"].values() for file in files for piece in file["pieces"]),
         *(pin.rpartition(":")[2] for pin in lock["sets"]["main"]["validation"]["code"]),
@@ -107,7 +121,9 @@ def test_a_public_copy_tells_nothing_and_still_reads_and_refreshes(project, wher
 
 
 def test_a_recipe_that_names_people_stays_at_home(project, where, reachable):
-    project.jsonl("web.jsonl", [{"text": text, "by": f"p{n}@example.com"} for n, text in enumerate(texts(30))])
+    project.jsonl(
+        "web.jsonl", [{"text": text, "by": f"p{n}@example.com"} for n, text in enumerate(texts(30))]
+    )
     build(project, "web", lanes={"web": {"where": {"by": {"none_of": ["p3@example.com"]}}}}, publish=where)
     send(project)
     assert b"doc 4" in reachable() and b"@example" not in reachable()
@@ -126,7 +142,9 @@ def test_a_removed_record_never_returns(project, where, reachable, shardmill):
 
     for take_over in (lambda: None, lambda: fetch(name_of(where), stale.out) and stale.build()):
         take_over()
-        with pytest.raises(ShardmillError, match=r"1 removed record that this workspace's shardmill\.removed lacks"):
+        with pytest.raises(
+            ShardmillError, match=r"1 removed record that this workspace's shardmill\.removed lacks"
+        ):
             send(stale, replace=True)
     shutil.copy(project.folder / "shardmill.removed", stale.folder)
     stale.jsonl("web.jsonl", texts(3, "later"), "a")
@@ -270,7 +288,9 @@ def test_a_squash_that_was_interrupted_is_finished_unasked(project, hub):
     assert receipt(project) is None and len(hub.repo(REPO).commits) == 3
     send(project)
     assert len(hub.repo(REPO).commits) == 1
-    assert load_recipe(project.recipe({"web": "web.jsonl"}, publish={"hub_history": "keep"})).publish.hub_history
+    assert load_recipe(
+        project.recipe({"web": "web.jsonl"}, publish={"hub_history": "keep"})
+    ).publish.hub_history
 
 
 def test_a_lane_that_was_never_published_asks_nothing_and_deletes_nothing(project, where):

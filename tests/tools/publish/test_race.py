@@ -28,7 +28,9 @@ def attempt(project, **options):
 
 
 @pytest.mark.parametrize(("kind", "rounds"), [("folder", 4), ("s3", 1), ("hub", 2), ("hub_staged", 2)])
-def test_of_two_publishers_one_wins_and_the_other_is_told(tmp_path, request, monkeypatch, in_process, kind, rounds):
+def test_of_two_publishers_one_wins_and_the_other_is_told(
+    tmp_path, request, monkeypatch, in_process, kind, rounds
+):
     rounds, rng = int(os.environ.get("PUBLISH_RACES", rounds)), random.Random(kind)
     if kind.startswith("hub"):
         hub, keys, destination = request.getfixturevalue("hub"), {"repo": REPO}, HubDestination

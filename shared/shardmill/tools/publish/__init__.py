@@ -82,7 +82,7 @@ def publish(
     progress, done = progress or Progress(), []
     request = Request(
         progress,
-        getattr(recipe, "keep_releases", 3),
+        recipe.keep_releases,
         replace,
         allow_disclosure,
         hub_history or recipe.publish.hub_history,

@@ -117,9 +117,11 @@ class _Inquiry:
             return replace(dropped, reason="not_read")
         if not len(found := np.flatnonzero(part.table["row"] == record.row)):
             return _rejected(dropped, record, lane)
-        index = int(found[0])
+        # A conversation may be several documents. It is dropped if all are, for the reason of the last.
+        index = int(found[-1])
+        all_dropped = all(any(at in drop.indexes for drop in part.drops) for at in found)
         for reason, indexes, detail in part.drops:
-            if index in indexes:
+            if all_dropped and index in indexes:
                 fate = replace(dropped, reason=reason, filter=lane.filter_of(reason))
                 return self._with_cause(fate, detail(index) if detail else Detail(), home, lane, part, index)
         if spans or not self._is_built(name, lane_name):
@@ -139,7 +141,7 @@ class _Inquiry:
         if (
             not self._index
             or name not in self._index.sets
-            or record.extent.locked_digest(number) != record.piece.digest
+            or record.extent.locked_digest(number) not in ("", record.piece.digest)
         ):
             return
         for shard in self._index.sets[name].shards:
@@ -174,7 +176,7 @@ class _Inquiry:
     def _validation_twin(self, row: np.void) -> Place | None:
         picks = (
             pick
-            for each in self._planner.plannings.values()
+            for each in self._planner.selections.values()
             for own in each.validation.values()
             for pick in own
         )

@@ -61,8 +61,11 @@ def _shown(record: Record) -> str:
 
 
 def _jobs(inputs: Inputs) -> list[dict[str, Job]]:
-    """Each lane's, by source."""
-    return [jobs_of(lane, inputs) for lane in inputs.recipe.used_lanes if inputs.present(lane)]
+    """Each lane's, by source, for each length at which a set splits its conversations."""
+    recipe = inputs.recipe
+    uses = {(recipe.target(lane), spec.split_at) for spec in recipe.sets.values() for lane in spec.weights}
+    uses |= {(lane, None) for lane in recipe.used_lanes}
+    return [jobs_of(lane, inputs, split_at) for lane, split_at in uses if inputs.present(lane)]
 
 
 def _entry(records: list[Record], jobs: list[dict[str, Job]]) -> Removal:
