@@ -282,7 +282,7 @@ def test_a_lane_withheld_since_the_build_is_not_published(project, hub):
     build(project, "web", "code")
     lanes = {"code": {"source": "code", "withhold": "under review"}}
     project.recipe({"web": "web.jsonl", "code": "code.jsonl"}, lanes=lanes, publish={"repo": REPO})
-    with pytest.raises(ShardmillError, match="withheld lanes have changed"):
+    with pytest.raises(ShardmillError, match=r"recipe has changed.*lanes\.code\.withhold"):
         send(project)
     assert hub.requests == []
 

@@ -124,7 +124,7 @@ def _with_omissions(copy: PublicCopy, places: list[Destination]) -> LocalFiles:
             sources=tuple({*before.sources} - {*disclosed.sources}),
         )
     omitted.add_to(copy.folder)
-    return LocalFiles(copy.folder, copy.private, omitted)
+    return LocalFiles(copy, omitted)
 
 
 def _destinations(recipe: Recipe, workspace: Workspace, request: Request) -> list[Destination]:

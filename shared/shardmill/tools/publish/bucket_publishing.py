@@ -131,7 +131,11 @@ class BucketDestination(Destination):
             if not files or any(file.sha256 not in objects for file in files.values()):
                 fault: str | None = "lacks a file"
             elif self.local.private:
-                fault = held.shows(self.local.private) if (held := self._held(release)) else "is damaged"
+                fault = (
+                    held.shows(self.local.private, self._lacked(release))
+                    if (held := self._held(release))
+                    else "is damaged"
+                )
             else:
                 fault = None
             if fault:
@@ -139,6 +143,13 @@ class BucketDestination(Destination):
             elif files:
                 kept.append((release, files))
         return kept, notes
+
+    def _lacked(self, release: Release) -> tuple[str, ...]:
+        """The removals whose records a kept release is known not to hold."""
+        receipt = self.receipt.read()
+        if receipt and receipt.made_from.get(release.release) in self.local.copy.without_removed:
+            return self.local.private.removed
+        return self.held.omitted.removed if self.held else ()  # or the last publish would have deleted it
 
     def _listed(self, release: Release, files: Files, objects: dict[str, str]) -> Release:
         """An earlier release gets a new listing too, if an object that it shares had to be sent again."""

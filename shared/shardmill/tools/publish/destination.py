@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardmill.base.digests import file_sha256
 from shardmill.base.display import listed
@@ -14,7 +13,8 @@ from shardmill.release.history import Entry, Size
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
 from shardmill.release.recipe import ResolvedRecipe
-from shardmill.tools.publish.omitted import Held, Omitted, Private
+from shardmill.tools.publish.gate import PublicCopy
+from shardmill.tools.publish.omitted import Held, Omitted
 from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 
 
@@ -27,7 +27,6 @@ class Request:
     replace: bool = False
     allow_disclosure: bool = False
     hub_history: HubHistory | None = None
-    rolled_back: bool = False  # the local release came back by `rollback`
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,11 @@ def size_of(index: Index) -> Size:
 class LocalFiles:
     """A checked public copy's files, with the hashes that they had when they were checked."""
 
-    def __init__(self, folder: Path, private: Private, omitted: Omitted) -> None:
+    def __init__(self, copy: PublicCopy, omitted: Omitted) -> None:
+        self.copy, folder = copy, copy.folder
         self.folder, self.index, self.digest = folder, Index.read(folder / INDEX_FILE), release_digest(folder)
         self.hashes = read_manifest(folder) | {n: file_sha256(folder / n) for n in (CARD_FILE, MANIFEST_FILE)}
-        self.owners, self.private, self.omitted = shard_owners(self.index), private, omitted
+        self.owners, self.private, self.omitted = shard_owners(self.index), copy.private, omitted
 
     def size(self, path: str) -> int:
         return (self.folder / path).stat().st_size
@@ -128,7 +128,7 @@ class Destination:
 
     def _why(self) -> list[str]:
         """From the two public copies alone: the local log names files and values that may be private."""
-        held, omitted, why = self.held, self.local.omitted, ["Rolled back."] * self.request.rolled_back
+        held, omitted, why = self.held, self.local.omitted, ["Rolled back."] * self.local.copy.rolled_back
         if not held:
             return ["The first release."]
         if {*omitted.removed} - {*held.omitted.removed}:

@@ -1,7 +1,6 @@
 """The only way out: a copy of the release without its withheld lanes, checked byte for byte."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +12,12 @@ from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.progress import Progress
 from shardmill.base.workers import open_workers
 from shardmill.building.context import BuildContext, Settings, open_context
+from shardmill.building.history import why_stale
+from shardmill.building.kept import History
+from shardmill.building.removal_list import removal_digests
 from shardmill.building.state import current_check, record_check
 from shardmill.checks.release import check_release
-from shardmill.filters.removals import REMOVED_FILE, Removals
+from shardmill.filters.removals import Removals
 from shardmill.layouts.assembly import assemble_public
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
@@ -31,6 +33,8 @@ class PublicCopy:
     release: str  # the digest of the local release that it was made from
     index: Index  # that release's
     private: Private
+    rolled_back: bool
+    without_removed: frozenset[str]  # the kept local releases that are known to hold no removed record
 
 
 @contextlib.contextmanager
@@ -66,37 +70,34 @@ def refuse_failures(folder: Path, settings: Settings, advice: str) -> None:
 
 
 def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
-    if not context.release.is_dir():
-        shown = os.path.relpath(context.release, context.settings.workspace.folder)
-        raise ShardmillError(f"There is no release in {shown} to publish. Build it first.")
-    checked = current_check(context.work, context.release)
-    if not (checked and checked.verdict.passed):
+    recipe, release = context.recipe, context.release
+    checked = current_check(context.work, release)
+    if release.is_dir() and not (checked and checked.verdict.passed):
         context.progress.stage("Checking the local release")
-        refuse_failures(context.release, context.settings, "Nothing was published. Build again to repair it.")
-    index, removals = Index.read(context.release / INDEX_FILE), Removals.read(context.recipe.folders)
-    _refuse_leaks(context.recipe, index, removals)
+        refuse_failures(release, context.settings, "Nothing was published. Build again to repair it.")
+    if stale := why_stale(recipe, context.settings.workspace):
+        raise ShardmillError(f"Nothing was published. {stale}")
+    index = Index.read(release / INDEX_FILE)
+    _refuse_mixed_shards(index)
     with _keeping_check_record(context):
         shutil.rmtree(folder, ignore_errors=True)
-        assemble_public(context.release, folder)
-    private = Private.of(index, Lock.read(context.release / LOCK_FILE), removals.ids)
-    return PublicCopy(folder, release_digest(context.release), index, private)
+        assemble_public(release, folder)
+    removals, history = Removals.read(recipe.folders), History.of(release)
+    digest, last = release_digest(release), history.entries[0] if history.entries else None
+    return PublicCopy(
+        folder,
+        digest,
+        index,
+        Private.of(index, Lock.read(release / LOCK_FILE), removals.ids),
+        rolled_back=bool(last and (last.digest, last.action) == (digest, "rollback")),
+        without_removed=frozenset(
+            history.kept if set(removal_digests(removals)) <= set(history.removed) else ()
+        ),
+    )
 
 
-def _refuse_leaks(recipe: Recipe, index: Index, removals: Removals) -> None:
-    """The release may be older than the recipe."""
-    withheld = {name for name in recipe.lanes if recipe.withheld(name)}
+def _refuse_mixed_shards(index: Index) -> None:
     for record in index.sets.values():
-        for name, lane in record.lanes.items():
-            if removals and not lane.link and lane.funnel.removals != removals.digest:
-                raise ShardmillError(
-                    f"{REMOVED_FILE} has changed since `{name}` was built, so the release may hold removed "
-                    "records. Build again, then publish."
-                )
-            renamed = name not in recipe.lanes and withheld
-            if not lane.withheld and (renamed or {name, lane.link} & withheld):
-                raise ShardmillError(
-                    f"The recipe's withheld lanes have changed since `{name}` was built. Build again, then publish."
-                )
         for shard in record.shards:
             if len({bool(record.lanes[lane].withheld) for lane in shard.lanes}) > 1:
                 raise ShardmillError(

@@ -125,11 +125,14 @@ class Held:
             return Lock.parse(data or b"", LOCK_FILE)
         return Lock()
 
-    def shows(self, private: Private) -> str | None:
-        """What it may give away of that which is private now, as the end of a sentence."""
+    def shows(self, private: Private, lacked: Iterable[str] = ()) -> str | None:
+        """What it may give away of that which is private now, as the end of a sentence.
+
+        `lacked` are the ids of later removals whose records it is known not to hold.
+        """
         if not private:
             return None
-        if {*private.removed} - {*self.omitted.removed}:
+        if {*private.removed} - {*self.omitted.removed, *lacked}:
             return "may hold records that have been removed since"
         index, lock = self.index, self._lock
         lanes, sources = {n for n, lane in lanes_of(index) if not lane.withheld}, sources_of(index, False)

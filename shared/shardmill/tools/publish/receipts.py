@@ -10,8 +10,11 @@ from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
 from shardmill.building.context import Workspace
+from shardmill.building.kept import history_folder
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import is_url, shown_url
+
+REMEMBERED = 100  # releases
 
 
 class Receipt(Stored):
@@ -22,6 +25,7 @@ class Receipt(Stored):
     release: str = ""  # the digest of the local release
     # Published digests: the destination's newest, and one that is being sent, since a kill may hide the switch.
     seen: tuple[str, ...] = ()
+    made_from: dict[str, str] = {}  # the local digest of each recently published one
 
 
 class ReceiptFile(NamedTuple):
@@ -41,14 +45,14 @@ class ReceiptFile(NamedTuple):
     @classmethod
     def of_folder(cls, folder: Path, destination: str) -> Self | None:
         """None unless `folder` is where a workspace keeps a release."""
-        in_workspace = folder.parent.name == "out" or folder.parent.parts[-2:] == ("out", "sample")
+        in_workspace = "out" in (folder.parent.name, folder.parent.parent.name)
         return cls._beside(folder, destination) if in_workspace else None
 
     @classmethod
     def _beside(cls, release: Path, destination: str) -> Self:
         """Not in the store, which may be deleted at any time."""
         key = digest(shown_url(destination)) if is_url(destination) else destination
-        return cls(release.with_name(f".{release.name}.history") / f"{digest(key)[:16]}.json", key)
+        return cls(history_folder(release) / f"published-{digest(key)[:16]}.json", key)
 
     def read(self) -> Receipt | None:
         for path, key in filter(None, [(self.path, self.key), self.former]):
@@ -58,5 +62,16 @@ class ReceiptFile(NamedTuple):
         return None
 
     def write(self, seen: Iterable[str | None], commit: str = "", release: str = "") -> None:
-        receipt = Receipt(repo=self.key, commit=commit, release=release, seen=tuple(filter(None, seen)))
+        before, digests = self.read(), tuple(filter(None, seen))
+        made_from = [
+            *(before.made_from.items() if before else ()),
+            *([(digests[0], release)] if release else ()),
+        ]
+        receipt = Receipt(
+            repo=self.key,
+            commit=commit,
+            release=release,
+            seen=digests,
+            made_from=dict(made_from[-REMEMBERED:]),
+        )
         write_whole(self.path, [receipt.to_json()])
