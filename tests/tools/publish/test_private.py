@@ -140,7 +140,12 @@ def test_a_removed_record_never_returns(project, where, reachable, shardmill):
     send(project, hub_history="squash")
     assert b"SECRET" not in reachable() and len(destination_log(name_of(where))) == 1
 
-    for take_over in (lambda: None, lambda: fetch(name_of(where), stale.out) and stale.build()):
+    def fetch_and_build():
+        fetch(name_of(where), stale.out)
+        (stale.folder / "shardmill.removed").write_text("# a list that lacks it")
+        stale.build()
+
+    for take_over in (lambda: None, fetch_and_build):
         take_over()
         with pytest.raises(
             ShardmillError, match=r"1 removed record that this workspace's shardmill\.removed lacks"

@@ -89,6 +89,7 @@ def test_only_the_difference_is_sent_and_a_rollback_is_followed(project, hub):
 
     project.out.rename(project.folder / "newer")
     saved.rename(project.out)
+    project.recipe({"web": "web.jsonl", "old": "old.jsonl"}, publish={"repo": REPO})
     hub.reset_counts()
     assert send(project).digest == receipt(project) == release_digest(project.out)
     assert hub.uploads == []
@@ -200,6 +201,8 @@ def test_a_damaged_release_is_refused_until_it_is_repaired(project, hub, name):
     with pytest.raises(ShardmillError, match=re.escape(name)):
         send(project)
     assert hub.requests == []
+    if name == "README.md":  # a build does not overwrite an edited card
+        (project.out / name).unlink()
     project.build()
     send(project)
     assert len(hub.commits(REPO)) == 1

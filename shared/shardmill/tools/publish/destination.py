@@ -170,10 +170,9 @@ class Destination:
             raise self._overtaken("another publish put there during this one")
 
     def _overtaken(self, how: str) -> Overtaken:
-        index = self.local.index
         return Overtaken(
             f"`{self.name}` holds the release {str(self.digest)[:12]}, which {how}. Nothing was published there. "
-            f"To go on from it, run `shardmill fetch {self.name} out/{'sample/' * index.sample}{index.name}`, build "
+            f"To go on from it, run `shardmill fetch {self.name} {self.local.copy.origin}`, build "
             "and publish. To put this release in its place, run `shardmill publish --replace`."
         )
 

@@ -31,6 +31,7 @@ FAILURES_SHOWN = 3
 class PublicCopy:
     folder: Path
     release: str  # the digest of the local release that it was made from
+    origin: Path  # that release's folder, within the workspace
     index: Index  # that release's
     private: Private
     rolled_back: bool
@@ -87,6 +88,7 @@ def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
     return PublicCopy(
         folder,
         digest,
+        release.relative_to(context.settings.workspace.folder),
         index,
         Private.of(index, Lock.read(release / LOCK_FILE), removals.ids),
         rolled_back=bool(last and (last.digest, last.action) == (digest, "rollback")),
