@@ -88,10 +88,15 @@ class Storage:
             return {posixpath.relpath(path, top): info["size"] for path, info in found.items()}
         return {}
 
-    def read(self, name: str, most: int) -> bytes | None:
+    def read(self, name: str, most: int, refused_as_missing: bool = False) -> bytes | None:
         """The first `most` bytes, or None if there is no such file."""
         with fsspec_errors(self.name, "read"), contextlib.suppress(FileNotFoundError):
-            return self._system.cat_file(self._path(name), start=0, end=most)
+            try:
+                return self._system.cat_file(self._path(name), start=0, end=most)
+            except Exception as error:
+                refused = isinstance(error, PermissionError) or getattr(error, "status", None) == 403
+                if not (refused and refused_as_missing):
+                    raise
         return None
 
     def download(self, name: str, target: Path) -> str | None:

@@ -17,6 +17,7 @@ from shardmill.tools.storage import Storage, in_threads
 from tests.conftest import NoWorkers
 from tests.stand_in_s3 import s3
 from tests.support import snapshot, texts
+from tests.tools.publish.oracle import releases_in
 from tests.tools.publish.test_publish import REPO, build, flip, receipt, send
 
 __all__ = ["s3"]
@@ -111,6 +112,26 @@ def test_a_refusal_and_a_mistyped_bucket_are_named(project, s3):
     with pytest.raises(ShardmillError, match="no such bucket"):
         send(project)
     assert ("PUT", "/mistyped") not in s3.requests
+
+
+def test_one_who_may_only_read_can_fetch(project, s3):
+    """Without the right to list, S3 answers 403 for the log entry that is not there yet."""
+    release = build(project, "web", publish={"url": s3.url})
+    send(project)
+    s3.before = lambda method, path: None if path.split("/", 2)[-1] in s3.files() else 403
+    assert fetched(project, s3.url) == release
+
+
+def test_a_folder_without_links_takes_a_publish_and_survives_half_an_entry(project, place, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.hardlink_to", lambda *_: os.link(project.folder, place / "x"))
+    first = build(project, "web", publish={"url": place.as_uri()})
+    send(project)
+    assert not Storage(place.as_uri()).create("shardmill-log/00000001.json", b"another", "aside")
+    (place / "shardmill-log/00000002.json").touch()
+    assert fetched(project, place.as_uri()) == first
+    second = build(project, "web", "talk", publish={"url": place.as_uri()})
+    send(project, replace=True)
+    assert releases_in(snapshot(place)) == [second, first]
 
 
 def test_both_destinations_get_it_and_the_receipt_waits_for_both(project, hub, place, monkeypatch):

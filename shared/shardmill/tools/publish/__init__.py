@@ -85,7 +85,7 @@ def publish(
         recipe.keep_releases,
         replace,
         allow_disclosure,
-        hub_history or recipe.publish.hub_history,
+        hub_history,
     )
     with public_copy(recipe, settings, progress) as copy:
         places = _destinations(recipe, settings.workspace, request)

@@ -27,6 +27,7 @@ from shardmill.tools.storage import Storage, in_threads
 POINTER_FILE = "shardmill-release.json"
 LOG = "shardmill-log"
 OBJECTS = "shardmill-objects"
+MOST_DAMAGED = 3  # entries in a row. Some web servers have a page for every address
 _OBJECT = re.compile(r"^([0-9a-f]{64})(?:\.(\d{1,18})-[0-9a-f]{12})?$")
 ObjectName = Annotated[str, Field(pattern=_OBJECT.pattern)]
 
@@ -85,25 +86,33 @@ def sent_for(name: str) -> int | None:
 
 
 class Bucket(Storage):
-    def head(self, repairing: bool = False) -> LogEntry:
-        """The newest entry, found without a listing. To one who is `repairing`, a damaged one has no releases."""
-        number, name, data = 0, POINTER_FILE, self.read(POINTER_FILE, LARGEST)
-        with contextlib.suppress(Damaged):  # it may be half written
-            number = self._entry(name, data).number
-        while (following := self.read(_entry_file(number + 1), LARGEST)) is not None:
-            number, name, data = number + 1, _entry_file(number + 1), following
-        try:
-            return self._entry(name, data).but(number=number)
-        except Damaged:
-            if repairing:
-                return LogEntry(number=number)
-            raise
+    def head(self) -> LogEntry:
+        return self.read_head()[0]
+
+    def read_head(self) -> tuple[LogEntry, str]:
+        """The newest entry, found without a listing, and what is wrong with it.
+
+        One that is damaged, as by a kill on a disk without links, has the releases of the one before it.
+        """
+        entry, damage = self._entry(POINTER_FILE, self.read(POINTER_FILE, LARGEST), LogEntry())
+        skipped = 0
+        while skipped < MOST_DAMAGED:
+            name = _entry_file(number := entry.number + 1)
+            # To one who may not list a bucket, S3 refuses a key that it lacks.
+            if (data := self.read(name, LARGEST, refused_as_missing=True)) is None:
+                break
+            entry, damage = self._entry(name, data, entry)
+            entry, skipped = entry.but(number=number), skipped + 1 if damage else 0
+        return entry, damage
 
     def releases(self) -> tuple[Release, ...]:
         """Newest first, and at least one."""
-        if not (releases := self.head().releases):
-            raise ShardmillError(f"{self.name} holds no Shardmill release: it has no {POINTER_FILE}.")
-        return releases
+        entry, damage = self.read_head()
+        if not entry.releases:
+            raise ShardmillError(
+                damage or f"{self.name} holds no Shardmill release: it has no {POINTER_FILE}."
+            )
+        return entry.releases
 
     def files(self, release: Release) -> dict[str, ListedFile]:
         data = self.contents(release, "The list of files", release.listing)
@@ -135,13 +144,14 @@ class Bucket(Storage):
         stale = [name for name, number in sent.items() if number is not None and number <= entry.number]
         in_threads(lambda name: self.delete(f"{OBJECTS}/{name}"), stale, progress, "Deleting old")
 
-    def _entry(self, name: str, data: bytes | None) -> LogEntry:
+    def _entry(self, name: str, data: bytes | None, before: LogEntry) -> tuple[LogEntry, str]:
+        """The entry, or else `before` and what is wrong."""
         try:
-            return LogEntry() if data is None else LogEntry.parse(data, f"{self.name}/{name}")
+            return before if data is None else LogEntry.parse(data, f"{self.name}/{name}"), ""
         except NewerFormat:
             raise
         except ShardmillError as error:
-            raise Damaged(f"{error} `shardmill publish --replace` writes a new one.") from None
+            return before, str(error)
 
     def _confirm(self, release: Release, what: str, name: str, found: str | None) -> None:
         if found == name[:64]:

@@ -30,13 +30,15 @@ Files = dict[str, ListedFile]
 class BucketDestination(Destination):
     def __init__(self, url: str, request: Request, receipt: ReceiptFile) -> None:
         self._bucket, self._id = Bucket(url), secrets.token_hex(6)
-        self._head = LogEntry()
+        self._head, self._damage = LogEntry(), ""
         self._kept: dict[str, Files] = {}  # each sound listing of the head, by its object
         super().__init__(self._bucket.name, self._bucket.name, request, receipt)
 
     def look(self) -> None:
         try:
-            self._head, self._kept = self._bucket.head(repairing=self.request.replace), {}
+            (self._head, self._damage), self._kept = self._bucket.read_head(), {}
+            if self._damage and not self.request.replace:
+                raise ShardmillError(f"{self._damage} `shardmill publish --replace` writes a new one.")
             for release in self._head.releases:
                 with contextlib.suppress(Damaged):  # publishing repairs the newest, and drops any other
                     self._kept[release.listing] = self._bucket.files(release)
@@ -70,7 +72,7 @@ class BucketDestination(Destination):
                     break
             except ShardmillError:
                 # The winner of a race deletes what the loser is sending.
-                if self._bucket.head(repairing=True).number == number:
+                if self._bucket.head().number == number:
                     raise
             self.look()
             with contextlib.suppress(Damaged):
@@ -84,7 +86,7 @@ class BucketDestination(Destination):
         return self.local.digest
 
     def is_at(self, receipt: Receipt) -> bool:
-        return [each.release for each in self._bucket.head(repairing=True).releases[:1]] == [receipt.commit]
+        return [each.release for each in self._bucket.head().releases[:1]] == [receipt.commit]
 
     def _commit(self) -> LogEntry | None:
         """The entry that has the release in front. None if another publish made the next entry first."""
@@ -102,7 +104,8 @@ class BucketDestination(Destination):
         releases = [self._listed(*each, objects) for each in [(self._newest(), self._files), *earlier]]
         entry = LogEntry(number=head.number + 1, releases=tuple(releases))
         # What a killed publish sent may be private now, and only a new entry lets it be deleted.
-        if entry.releases == head.releases and not (local.private and entry.number in map(sent_for, stored)):
+        leftovers = local.private and entry.number in map(sent_for, stored)
+        if entry.releases == head.releases and not leftovers and not self._damage:
             return head
         if self._lacking(self._objects(bucket.names(OBJECTS))):
             raise ShardmillError(f"{self.name} does not hold what was sent. Publish again.")

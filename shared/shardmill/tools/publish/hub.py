@@ -147,15 +147,18 @@ class HubDestination(Destination):
 
     def _must_squash(self) -> bool:
         """Stops if the repo's history shows what is private now, and the user has not chosen what to do."""
-        repo, private, held, choice = self.repo, self.local.private, self.held, self.request.hub_history
+        repo, private, held = self.repo, self.local.private, self.held
+        choice = self.request.hub_history or self._spec.hub_history
         if not self._head or choice == "keep" or not (private or self.local.omitted):
             return False
         commits = repo.with_retries(repo.commits)
         if any(SQUASH_PENDING in commit.message for commit in commits):
             return True
         shown = held and held.shows(private)
-        # Whoever published the head has chosen for all that it omits. `squash` goes back on a `keep`.
-        if not shown and (choice or not held or private.lanes.keys() - {*held.omitted.lanes}):
+        # Whoever published the head has chosen for all that it omits. The flag `squash` goes back on a `keep`.
+        if not shown and (
+            self.request.hub_history or not held or private.lanes.keys() - {*held.omitted.lanes}
+        ):
             earlier = (self._held_at(each.commit_id) for each in commits[1:] if is_publish(each.title))
             shown = next(filter(None, (each.shows(private) for each in earlier if each)), None)
         if shown and not choice:
