@@ -82,3 +82,23 @@ def test_held_out_texts_may_be_in_memory(project, build):
 def test_wrong_data_is_refused(build, source, message):
     with pytest.raises(ShardmillError, match=message):
         build(source)
+
+
+def test_durations_in_memory_are_read_as_in_parquet(project, in_process):
+    import datetime
+
+    import pyarrow
+    import pyarrow.parquet
+
+    table = pyarrow.table({"took": [datetime.timedelta(days=1, seconds=1.5), datetime.timedelta(0)]})
+    pyarrow.parquet.write_table(table, project.folder / "times.parquet")
+    lane = {"transform": lambda row: {"text": f"It took {row['took']}."}}
+    recipe = {
+        "name": "demo",
+        "tokenizer": "tokenizer",
+        "sources": {"memory": table, "file": "times.parquet"},
+        "lanes": {"memory": lane, "file": lane},
+        "sets": {"main": {"layout": "flat"}},
+    }
+    shardmill.build(recipe, workspace=project.folder, quiet=True)
+    assert project.documents("memory") == project.documents("file") == ["It took 86401.5.", "It took 0.0."]

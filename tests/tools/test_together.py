@@ -144,8 +144,10 @@ def test_a_removed_record_leaves_the_bucket_and_its_exports(crawl, project, shar
         assert not [each for each in found["train"] + found["val"] if text(seed)[:40] in each]
     assert sum(each in found["train"] + found["val"] for each in crawl.lines.values()) > 100
     assert shardmill.json("why", "recipe.yaml", "early.jsonl:1")["reason"] == "near_copy_of_removed"
-    with pytest.raises(ShardmillError, match="another release"):
-        open_set(project.out).batches(2).load_state_dict(state)
+    (resumed := open_set(project.out).batches(2, epochs=1)).load_state_dict(state)
+    read = {each["where"] for step in range(3, 3 + len(resumed)) for each in resumed.trace(step)}
+    assert read
+    assert not any(where.startswith("early.jsonl") and where.endswith("line 1") for where in read)
 
 
 def test_a_stage_goes_on_through_links_in_a_fetched_copy_without_the_withheld_lane(project, shardmill):

@@ -74,8 +74,10 @@ class Files:
         gone = {name: size for name, size in before.items() if name not in now}
         if not gone:
             return cls(before, now, False)
-        there = {f.name: f.size for path in spec.path for f in list_path(path, spec, inputs.store).files}
-        left_out = {name for name, size in gone.items() if there.get(name, -1) >= size}
+        listings = [list_path(path, spec, inputs.store) for path in spec.path]
+        there = {file.name: file.size for listing in listings for file in listing.files}
+        skipped = {name for listing in listings for name in listing.skipped}
+        left_out = {name for name, size in gone.items() if name in skipped or there.get(name, -1) >= size}
         new = {_stem(name): name for name in now if name not in before}
         comparable = {name: size for name, size in before.items() if name not in left_out}
         for name in gone.keys() - left_out:
@@ -243,7 +245,18 @@ class ShrinkGate:
             0, last.removed - level.removed
         )  # removed, and now out of the files
         same_rules = last.rules == level.rules and not any(self._changes_rules(lane, e) for e in self._edits)
-        return [amounts("records", sources, deleted), amounts("tokens", sources if same_rules else [])]
+        return [
+            amounts("records", list(filter(self._is_divided_alike, sources)), deleted),
+            amounts("tokens", sources if same_rules else []),
+        ]
+
+    def _is_divided_alike(self, source: str) -> bool:
+        """Whether its text files' records end where they did. If not, only its tokens can be compared."""
+        before = {pin.name: pin.detected.get("separator") for pin in self._inputs.lock.pins_of(source)}
+        now = {
+            extent.pin.name: extent.pin.detected.get("separator") for extent in self._inputs.extents[source]
+        }
+        return all(before[name] == now[name] for name in before.keys() & now.keys())
 
     def _changes_rules(self, lane: str, edit: Setting) -> bool:
         held_out = [f"held_out.{name}" for name in self._inputs.recipe.held_out_of(lane)]

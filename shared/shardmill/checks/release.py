@@ -104,7 +104,9 @@ def check_shards(
 def _check_accounts(record: SetRecord, counted: dict[str, Counts]) -> Iterator[Finding]:
     for name, lane in record.lanes.items():
         account, found = lane.account, counted.get(name, Counts())
-        if account.records + account.repeated != account.documents + sum(account.dropped.values()):
+        if account.records + account.extra_parts + account.repeated != account.documents + sum(
+            account.dropped.values()
+        ):
             yield Finding(
                 "token_counts", INDEX_FILE, f"loses documents of `{name}`: read is not kept plus dropped"
             )
