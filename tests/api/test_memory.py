@@ -4,9 +4,10 @@ import decimal
 import datasets
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from shardmill import ShardmillError
+from shardmill import ShardmillError, api
 from tests.support import chats, snapshot, texts
 
 
@@ -85,13 +86,8 @@ def test_wrong_data_is_refused(build, source, message):
 
 
 def test_durations_in_memory_are_read_as_in_parquet(project, in_process):
-    import datetime
-
-    import pyarrow
-    import pyarrow.parquet
-
-    table = pyarrow.table({"took": [datetime.timedelta(days=1, seconds=1.5), datetime.timedelta(0)]})
-    pyarrow.parquet.write_table(table, project.folder / "times.parquet")
+    table = pa.table({"took": [datetime.timedelta(days=1, seconds=1.5), datetime.timedelta(0)]})
+    pq.write_table(table, project.folder / "times.parquet")
     lane = {"transform": lambda row: {"text": f"It took {row['took']}."}}
     recipe = {
         "name": "demo",
@@ -100,5 +96,5 @@ def test_durations_in_memory_are_read_as_in_parquet(project, in_process):
         "lanes": {"memory": lane, "file": lane},
         "sets": {"main": {"layout": "flat"}},
     }
-    shardmill.build(recipe, workspace=project.folder, quiet=True)
+    api.build(recipe, workspace=project.folder, quiet=True)
     assert project.documents("memory") == project.documents("file") == ["It took 86401.5.", "It took 0.0."]

@@ -16,7 +16,7 @@ from shardmill.base.workers import open_workers
 from shardmill.building import history as build_history
 from shardmill.building import rollback as rolling_back
 from shardmill.building.context import Settings, Workspace
-from shardmill.recipe.publish import is_url
+from shardmill.recipe.publish import HubHistory, is_url
 from shardmill.release.history import Entry
 
 if TYPE_CHECKING:
@@ -86,6 +86,8 @@ def publish(
     workspace: Folder = ".",
     dry_run: bool = False,
     replace: bool = False,
+    allow_disclosure: bool = False,
+    hub_history: HubHistory | None = None,
     quiet: bool = False,
 ) -> "Published":
     """Checks a recipe's release again, and sends it to the recipe's `publish.repo` and `publish.url`.
@@ -94,7 +96,9 @@ def publish(
         recipe: As for `build`, which must have run. Its sources are not read.
         workspace: The folder that holds `out/` and the store.
         dry_run: Check and compare, but change nothing.
-        replace: Overwrite another recipe's release at the destination.
+        replace: Take the destination over from another recipe's release, or from one that this workspace has not seen.
+        allow_disclosure: Publish records or lanes that the destination was told to leave out.
+        hub_history: What to do with removed or withheld data in a Hub repo's history: "squash" or "keep".
         quiet: Print no progress on standard error.
 
     Raises:
@@ -104,7 +108,15 @@ def publish(
 
     settings = Settings(Workspace.at(workspace))
     with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
-        return publishing.publish(opened.recipe, settings, dry_run, progress, replace=replace)
+        return publishing.publish(
+            opened.recipe,
+            settings,
+            dry_run,
+            progress,
+            replace,
+            allow_disclosure=allow_disclosure,
+            hub_history=hub_history,
+        )
 
 
 def log(recipe: RecipeLike, *, workspace: Folder = ".") -> list[Entry]:

@@ -40,7 +40,7 @@ def log(
         show("There is no release yet.")
     for at, entry in enumerate(entries):
         state = "no longer kept" if not entry.kept else "kept" if at else "latest"
-        when = entry.time.replace("T", " ").replace("Z", " UTC")
+        when = entry.time.replace("T", " ").replace("Z", " UTC") or "time not recorded"
         show_parts((entry.digest[:12], "bold"), (f"  {when}  {entry.action}", None), (f"  {state}", "dim"))
         show(
             f"  {entry.documents:,} documents ({entry.change.documents:+,}), {entry.tokens:,} tokens "
