@@ -124,7 +124,7 @@ class ConversationReader:
 
     def parts_of(self, record: dict[Any, Any]) -> Mapping[str, Path]:
         """The column that it has for each key of `COLUMNS`, if any."""
-        return self._layout(record).places
+        return (self._layouts.get(tuple(record)) or self._layout(record)).places
 
     def read(self, record: Any) -> Conversation:
         if (conversation := self.read_if_known(record)) is not None:
