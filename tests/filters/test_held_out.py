@@ -3,9 +3,10 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from shardmill.filters.ngrams import Alphabet, HeldOutTexts
+from shardmill.filters.ngrams import Alphabet, HeldOutTexts, NgramIndex
 from tests.filters.pages import page, words
 from tests.filters.test_ngrams import matching
 
@@ -106,3 +107,10 @@ def test_the_index_takes_under_eight_bytes_a_character():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * sum(len(text) for batch in batches for text in batch)
+
+
+def test_an_index_of_the_first_format_still_finds_its_texts():
+    letters = [bytes([byte]) for byte in range(256)]
+    index = NgramIndex.from_bytes(HeldOutTexts([[sentence(1, 30)]], 13).format_1(Alphabet.of(letters)))
+    ids = np.frombuffer((sentence(2, 30) + sentence(1, 13)).encode(), np.uint8)
+    assert index.matches(ids, np.array([0, 209]), np.array([209, len(ids)])).tolist() == [1]

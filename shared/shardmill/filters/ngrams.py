@@ -137,14 +137,14 @@ class HeldOutTexts:
                 runs = batch.matched(runs, shared, self._words)
                 numbers = before + batch.text_of(runs.starts)
                 chosen, before = (first <= numbers) & (numbers < stop), before + len(batch.firsts) - 1
-                texts.append(np.count_nonzero(np.diff(numbers[chosen], prepend=-1)))
+                texts.append(len(np.unique(numbers[chosen])))
                 starts, lengths = _in_bytes(batch, runs)
                 for at in np.flatnonzero(chosen & (lengths < self._least)).tolist():
                     short.append(batch.letters[starts[at] : starts[at] + lengths[at]].tobytes())
                 yield self._hashed(batch, runs.where(chosen & (lengths >= self._least)), bits)
 
         long = Table(self._window, STRIDE, bits, _without_repeats(_sorted(long_entries(), self._room)))
-        return NgramIndex(int(sum(texts)), alphabet, long, _short_table(short))
+        return NgramIndex(sum(texts), alphabet, long, _short_table(short))
 
     def format_1(self, alphabet: Alphabet) -> bytes:
         """The index as it once was written, since earlier locks know the texts by its digest."""
@@ -175,7 +175,7 @@ class HeldOutTexts:
             for batch in self._batches:
                 runs = batch.runs(self._words, self._least)
                 entries, numbers = self._hashed(batch, runs), batch.text_of(runs.starts)
-                texts.append(np.count_nonzero(np.diff(numbers, prepend=-1)))
+                texts.append(len(np.unique(numbers)))
                 yield entries[np.unique(entries ^ numbers.astype(np.uint64), return_index=True)[1]]
 
         entries, total = _sorted(once_a_text(), self._room), sum(texts)

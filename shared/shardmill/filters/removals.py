@@ -48,8 +48,12 @@ class Removal:
 
 def merged(records: Iterable[Removal]) -> Removal:
     """All their hashes, with no id."""
-    parts = [(record.contents, record.tokens, record.signatures) for record in records]
-    return Removal(*(frozenset().union(*column) for column in zip(*parts, strict=True)))
+    records = list(records)
+    return Removal(
+        frozenset(value for record in records for value in record.contents),
+        frozenset(value for record in records for value in record.tokens),
+        frozenset(value for record in records for value in record.signatures),
+    )
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,10 @@ def _in_lane(job: Job, piece: Piece, row: int) -> Removal:
     bounds = bounds_of(encoded.lengths)
     hashes = hashes_of(encoded.ids, bounds[:-1], bounds[1:])
     sketches = _sketches(read.compared(encoder) if len(hashes) else [])
+    # Only the last part's tokens, since other conversations may open as this one does.
     return Removal(
         contents,
-        frozenset(zip(encoded.lengths.tolist(), hashes.tolist(), strict=True)),
+        frozenset(zip(encoded.lengths[-1:].tolist(), hashes[-1:].tolist(), strict=True)),
         frozenset(signature.tobytes() for signature in sketches["signature"][sketches["count"] > 0]),
     )
 

@@ -84,7 +84,11 @@ def _removed(part: LanePiece) -> np.ndarray:
 
 
 def _removed_tokens(part: LanePiece) -> list[tuple[int, int]]:
-    return part.table[indexes][["length", "hash"]].tolist() if len(indexes := _removed(part)) else []
+    """Of records that are one document. Other conversations may open with the same part."""
+    if not len(indexes := _removed(part)):
+        return []
+    _, firsts, counts = np.unique(part.table["row"][indexes], return_index=True, return_counts=True)
+    return part.table[indexes[firsts[counts == 1]]][["length", "hash"]].tolist()
 
 
 def removed_signatures(lane: str, inputs: Inputs) -> Signatures | None:

@@ -53,7 +53,7 @@ class TokenizerFiles:
 
     @property
     def digest(self) -> str:
-        rare = [self.tool_template, self.added] if self.tool_template or self.added else []
+        rare: list[Any] = [self.tool_template, self.added] if self.tool_template or self.added else []
         rare += filter(None, [self.word_start, self.adds_bos])
         return digest(self.sha256, self.tokens, self.template, self.template_options, *rare)
 
