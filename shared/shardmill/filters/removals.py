@@ -59,7 +59,6 @@ def merged(records: Iterable[Removal]) -> Removal:
 @dataclass(frozen=True)
 class Removals:
     records: tuple[Removal, ...] = ()
-    interim: frozenset[tuple[int, int]] = frozenset()  # until `remove` calls `removal_of`
 
     def __bool__(self) -> bool:
         return bool(self.records)
@@ -128,8 +127,6 @@ def add_removals(folder: Path, records: Sequence[Removal]) -> int:
     listed = Removals.parse(text)
     lines, known = [], {*listed.ids, *(replace(record, id="") for record in listed.records)}
     for record in records:
-        if isinstance(record, Removals):
-            record = Removal(record.records, record.interim)
         if (key := record.id or record) not in known:
             known.add(key)
             lines.append(replace(record, id=record.id or secrets.token_hex(6)).line)
