@@ -21,7 +21,9 @@ def matching(held, documents, words=13, token_size=1):
     vocabulary = {
         token: number for number, token in enumerate({b"": 0} | {t: 0 for tokens in cut for t in tokens})
     }
-    sieve = NgramIndex.from_bytes(b"".join(HeldOutTexts([held], words).index(Alphabet.of(list(vocabulary))).chunks()))
+    sieve = NgramIndex.from_bytes(
+        b"".join(HeldOutTexts([held], words).index(Alphabet.of(list(vocabulary))).chunks())
+    )
     bounds = bounds_of(np.array([len(tokens) for tokens in cut]))
     ids = np.array([vocabulary[token] for tokens in cut for token in tokens], np.uint16)
     return sieve.matches(ids, bounds[:-1], bounds[1:]).tolist()

@@ -72,7 +72,9 @@ def test_the_check_finds_a_removed_text_that_is_split_over_rows(project, shardmi
 
 def test_a_removed_record_leaves_validation_and_every_lane_made_from_it(project, shardmill):
     source = {"path": project.jsonl("s.jsonl", chats(20)), "copy_to": "raw.jsonl"}
-    sets = {"main": {"layout": "flat", "mix": {"s": 0.5, "flattened": 0.5}, "val_tokens": 10, "val_from": "tail"}}
+    sets = {
+        "main": {"layout": "flat", "mix": {"s": 0.5, "flattened": 0.5}, "val_tokens": 10, "val_from": "tail"}
+    }
     project.recipe({"s": source}, lanes={"s": {}, "flattened": {"source": "s", "kind": "text"}}, sets=sets)
     project.build()
     assert shardmill.json("why", "recipe.yaml", "s.jsonl:20")["split"] == "validation"

@@ -144,8 +144,8 @@ def test_why_answers_for_every_set_and_lane(project, shardmill):
         "same": {"link": "s"},
     }
     sets = {
-        "main": {"layout": "flat", "mix": {"s": 1}, "val_tokens": 10},
-        "linked": {"layout": "flat", "folder": "l", "mix": {"same": 1}, "val_tokens": 10},
+        "main": {"layout": "flat", "mix": {"s": 1}, "val_tokens": 10, "val_from": "tail"},
+        "linked": {"layout": "flat", "folder": "l", "mix": {"same": 1}, "val_tokens": 10, "val_from": "tail"},
         "small": {"layout": "flat", "folder": "c", "mix": {"capped": 1}},
         "rows": {
             "layout": "rows",
