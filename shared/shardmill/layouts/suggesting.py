@@ -1,5 +1,6 @@
 """What layouts share in suggesting a set's keys to `init`."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +20,9 @@ class Surveyed(Protocol):
     has_validation: bool  # whether its lane has a validation source
 
     @property
+    def vocab_size(self) -> int: ...
+
+    @property
     def kind(self) -> Kind: ...
 
     @property
@@ -26,6 +30,11 @@ class Surveyed(Protocol):
 
     @property
     def tokens(self) -> int: ...
+
+
+def narrow_ids(surveys: Mapping[str, Surveyed]) -> Keys:
+    fits = all(survey.vocab_size <= 1 << 16 for survey in surveys.values())
+    return {"dtype": ("uint16", "the vocabulary fits two bytes")} if fits else {}
 
 
 def power_below(size: float) -> int:

@@ -14,7 +14,7 @@ from shardmill.layouts.flat.checks import MANIFEST, check_flat, check_manifest, 
 from shardmill.layouts.flat.files import read_shard
 from shardmill.layouts.flat.plan import plan_flat
 from shardmill.layouts.shards import Block
-from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
+from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, narrow_ids, power_below
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, lane_totals
@@ -68,7 +68,7 @@ class Flat(Layout[FlatSpec]):
         drawn = [survey.tokens for survey in surveys.values() if not survey.has_validation]
         size = min(1 << 18, power_below(VALIDATION_SHARE * min(drawn, default=0)))
         for tail in dict.fromkeys([size if size >= 256 else 0, 0]):
-            yield {"val_tokens": (tail, "of each lane, drawn from all its files")}
+            yield {"val_tokens": (tail, "of each lane, drawn from all its files"), **narrow_ids(surveys)}
 
     def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
         return plan_flat(self.spec, planning, selection, linkable)

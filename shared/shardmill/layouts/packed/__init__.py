@@ -34,7 +34,7 @@ from shardmill.layouts.packed.files import read_shard
 from shardmill.layouts.packed.plan import PackedPlanner, pad_id, tokens_ahead
 from shardmill.layouts.packed.queue import WINDOW
 from shardmill.layouts.shards import Block
-from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
+from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, narrow_ids, power_below
 from shardmill.layouts.unindexed import check_shards
 from shardmill.reader.layouts import PackedSet
 from shardmill.recipe.sets import PackedSpec
@@ -95,6 +95,7 @@ class Packed(Layout[PackedSpec]):
                 "seq_len": (context + 1, "the model's context plus one"),
                 **(long if chats else {}),
                 "val_documents": (documents, "drawn from all files"),
+                **narrow_ids(surveys),
             }
 
     def expected_tokens(self, planning: Planning, available: Callable[[str], int]) -> dict[str, float]:

@@ -24,6 +24,7 @@ from shardmill.sources.formats import format_named
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import cut_file
 from shardmill.sources.turns import conversation_column
+from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import TEXT_FIELDS
 from shardmill.tokenizing.chat.shapes.context import context_columns
@@ -86,6 +87,10 @@ class Survey:
     @property
     def copies(self) -> int:
         return len(self.hashes) - len(np.unique(self.hashes))
+
+    @property
+    def vocab_size(self) -> int:
+        return load_tokenizer(self.job.tokenizer).vocab_size
 
     @property
     def kind(self) -> Kind:
