@@ -100,9 +100,9 @@ FAULTS = {
     ),
     "a text is cut": ({"text": f"{ASK} {GOOD}"}, ASK, "other ids than the reference tokenizer"),
     "a column goes unread in silence": (
-        {"text": ASK, "answer": GOOD},
+        {"text": ASK, "summary": GOOD},
         ASK,
-        "lacks the text of a record's `answer`",
+        "lacks the text of a record's `summary`",
     ),
 }
 
@@ -210,10 +210,8 @@ def test_a_users_functions_raise_no_alarm(project):
         "def flip(row): return {'prompt': row.pop('rejected'), 'response': row.pop('prompt')}\n"
     )
     assert failures(project, texts(30), {"clean": "mine:shout"}) == []
-    assert (
-        failures(project, [{"prompt": ASK, "chosen": GOOD, "rejected": BAD}], {"transform": "mine:flip"})
-        == []
-    )
+    preference = {"prompt": ASK, "chosen": GOOD, "rejected": BAD}
+    assert failures(project, [preference] * 30, {"transform": "mine:flip"}) == []
 
 
 def test_a_lossy_tokenizer_raises_no_alarm(project):
@@ -273,7 +271,7 @@ def test_awkward_text_raises_no_alarm(project):
 
 
 @needs_outside_data
-@pytest.mark.parametrize("lane", [{}, {"unsupported": "inline"}, {"kind": "text"}], ids=str)
+@pytest.mark.parametrize("lane", [{"unsupported": "drop"}, {"unsupported": "inline"}, {"kind": "text"}], ids=str)
 def test_real_files_raise_no_alarm(project, lane):
     sources = {
         path.stem[:6]: {"path": str(path), "piece_bytes": 100_000}
