@@ -134,7 +134,7 @@ def _source_changes(source: str, old: Lock, new: Lock) -> Iterator[str]:
 
 def differs(old: PinnedFile, new: PinnedFile) -> bool:
     digests = {piece.number: piece.digest for piece in old.pieces}
-    edited = any(digests.get(piece.number, piece.digest) != piece.digest for piece in new.pieces)
+    edited = any((digests.get(piece.number) or piece.digest) != piece.digest for piece in new.pieces)
     return edited or (old.size, old.version) != (new.size, new.version)
 
 

@@ -225,7 +225,8 @@ class Lane:
 
     def _pin(self, stored: TokenizedPiece) -> None:
         extent, number = stored.slot.extent, stored.slot.number
-        if self._inputs.locked and extent.locked_digest(number) != stored.digest:
+        # A published lock has no digest of a piece that holds something private.
+        if self._inputs.locked and extent.locked_digest(number) not in ("", stored.digest):
             raise locked_mismatch(
                 extent.source, f"{extent.file.name}, or how much is read of it, has changed"
             )

@@ -184,7 +184,7 @@ class _LaneSplitter:
 
     def _is_unchanged(self, part: LanePiece) -> bool:
         extent = self._files[part.file]
-        return extent.locked_digest(part.piece) == extent.taken[part.piece].digest
+        return extent.locked_digest(part.piece) in ("", extent.taken[part.piece].digest)
 
     def _is_same_file(self, file: int) -> bool:
         if file not in self._files or file not in self._inputs.lock.files:

@@ -194,10 +194,6 @@ class Index(Stored):
         }
         return names | {"", *self.held_out, *(() if record else (each.subject for each in self.doubts))}
 
-    def public(self) -> Self:
-        """The index of the copy that is published, which lacks the withheld lanes' files."""
-        return self.but(sets={name: record.public() for name, record in self.sets.items()})
-
 
 @dataclass(frozen=True)
 class Located:
