@@ -10,7 +10,7 @@ import pytest
 
 from shardmill.release.manifest import release_digest
 from tests.stand_in_s3 import s3
-from tests.support import snapshot
+from tests.support import chats, snapshot
 from tests.tools.publish.oracle import releases_in
 from tests.tools.publish.test_publish import REPO, build, receipt
 
@@ -30,9 +30,10 @@ def test_a_kill_at_any_point_leaves_the_old_release_or_the_new(project, hub, req
         server, folder = request.getfixturevalue("s3") if kind == "s3" else None, project.folder / "mounted"
         keys, modules = {"url": server.url if server else folder.as_uri()}, ["s3fs" if server else "fsspec"]
         held = lambda: releases_in(server.files() if server else snapshot(folder))[0]  # noqa: E731
-    releases = [build(project, "web", "old", publish=keys)]
+    releases = [build(project, publish=keys, keep_releases=1)]
     digests, aside = [release_digest(project.out)], project.out.rename(project.folder / "aside")
-    releases += [build(project, "web", "talk", publish=keys)]
+    project.jsonl("talk.jsonl", chats(5, "later"), "a")
+    releases += [build(project, publish=keys, keep_releases=1)]
     digests += [release_digest(project.out)]
 
     def swap():
