@@ -199,3 +199,10 @@ def test_a_url_of_the_last_version_fetches_and_takes_a_publish(tmp_path, kind, i
         assert (
             b"SECRET" not in b"".join(stored.values()) and old["held_out/exam.sieve"] not in stored.values()
         )
+
+
+def test_the_card_explains_a_format_once(project):
+    sets = {name: {"layout": "flat", "folder": name, "mix": {"web": 1}} for name in ("one", "two")}
+    card = build(project, "web", sets=sets)["README.md"].decode()
+    assert card.count("little-endian uint32") == card.count("the same format as those of one") == 1
+    assert "last 0 tokens" not in card

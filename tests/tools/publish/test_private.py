@@ -112,12 +112,41 @@ def test_a_public_copy_tells_nothing_and_still_reads_and_refreshes(project, wher
     before = snapshot(fetch(name_of(where), fresh.out).folder)
     shardmill("verify", fresh.out)
     shardmill("inspect", fresh.out)
-    assert next(iter(open_set(fresh.out / "sft").batches(2))) is not None
+    url = where.get("url") or f"hf://datasets/{REPO}"
+    local, copied, streamed = (
+        next(iter(open_set(place, name="sft", **options).batches(2)))["input_ids"].tolist()
+        for place, options in [(project.out, {}), (fresh.out, {}), (url, {"cache": project.folder / "cache"})]
+    )
+    assert local == copied == streamed
     fresh.jsonl("web.jsonl", texts(5, "later"), "a")
     fresh.build()
     shards = [name for name in before if name.endswith((".u32", ".npz"))]
     assert len(shards) > 4 and set(shards) <= set(send(fresh).unchanged)
     assert b"later 4" in reachable() and not re.search(rb"SECRET|EXAM |@example", reachable())
+
+
+def test_keys_that_are_addresses_are_not_published(project, in_process):
+    place = project.folder / "mounted"
+    records = [{"text": text, f"ann{n}@example.com": "x " * 200} for n, text in enumerate(texts(30))]
+    project.jsonl("web.jsonl", [record | {"votes": {"bob@example.com": 1}} for record in records])
+    project.recipe({"web": {"path": "web.jsonl", "field": "text"}}, publish={"url": place.as_uri()})
+    project.build()
+    send(project)
+    assert b"@example" not in b"".join(snapshot(place).values())
+
+
+def test_a_public_lock_gives_the_same_shards_again(project, shardmill):
+    where, fresh = {"url": (project.folder / "mounted").as_uri()}, Project(project.folder / "fresh")
+    for each in (project, fresh):
+        each.jsonl("web.jsonl", [QUESTION, "SECRET", *texts(30)])
+        each.recipe({"web": "web.jsonl"}, held_out={"exam": each.jsonl("exam.jsonl", [QUESTION])}, publish=where)
+    shardmill("remove", project.path, "web.jsonl:2")
+    shutil.copy(project.folder / "shardmill.removed", fresh.folder)
+    project.build()
+    send(project)
+    fetch(where["url"], fresh.out)
+    fresh.build(locked=True)
+    assert fresh.documents("web") == texts(30) and send(fresh).uploaded == ()
 
 
 def test_a_recipe_that_names_people_stays_at_home(project, where, reachable):
