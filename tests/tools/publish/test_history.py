@@ -117,6 +117,16 @@ def test_a_fresh_machine_takes_over_by_a_fetch_and_a_lost_store_does_not_matter(
         assert fetched(project, where) == release
 
 
+@pytest.mark.parametrize("lanes", [{}, {"talk": {"withhold": "no"}}])
+def test_a_destination_under_a_new_address_takes_a_publish(project, in_process, lanes):
+    grown(project, {"url": (project.folder / "here").as_uri()}, "first", lanes=lanes)
+    send(project)
+    there = (project.folder / "here").rename(project.folder / "there")
+    grown(project, {"url": there.as_uri()}, "second", lanes=lanes)
+    send(project)
+    assert len(releases_in(snapshot(there))) == 2
+
+
 def test_a_switch_that_a_failure_hid_is_not_taken_for_anothers(project, in_process, monkeypatch):
     where = {"url": (project.folder / "mounted").as_uri()}
     first = grown(project, where, "first")

@@ -139,7 +139,9 @@ def test_a_public_lock_gives_the_same_shards_again(project, shardmill):
     where, fresh = {"url": (project.folder / "mounted").as_uri()}, Project(project.folder / "fresh")
     for each in (project, fresh):
         each.jsonl("web.jsonl", [QUESTION, "SECRET", *texts(30)])
-        each.recipe({"web": "web.jsonl"}, held_out={"exam": each.jsonl("exam.jsonl", [QUESTION])}, publish=where)
+        each.recipe(
+            {"web": "web.jsonl"}, held_out={"exam": each.jsonl("exam.jsonl", [QUESTION])}, publish=where
+        )
     shardmill("remove", project.path, "web.jsonl:2")
     shutil.copy(project.folder / "shardmill.removed", fresh.folder)
     project.build()

@@ -115,8 +115,11 @@ class Destination:
         raise NotImplementedError
 
     def last_seen(self) -> set[str]:
-        receipt = self.receipt.read()
-        return {*(receipt.seen or (receipt.commit, receipt.release))} if receipt else set()
+        """A destination with no receipt may have moved, so there any release that this workspace had will do."""
+        own = self.receipt.read()
+        receipts = [own] if own else self.receipt.others()
+        seen = {digest for each in receipts for digest in each.seen or (each.commit, each.release)}
+        return seen if own else seen | self.local.copy.logged
 
     def log_entry(self, known: Collection[str]) -> Entry:
         """`known` are the hashes of the files that were there before."""

@@ -35,6 +35,7 @@ class PublicCopy:
     index: Index  # that release's
     private: Private
     rolled_back: bool
+    logged: frozenset[str]  # the digests in the local log
     without_removed: frozenset[str]  # the kept local releases that are known to hold no removed record
 
 
@@ -92,6 +93,7 @@ def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
         index,
         Private.of(index, Lock.read(release / LOCK_FILE), removals.ids),
         rolled_back=bool(last and (last.digest, last.action) == (digest, "rollback")),
+        logged=frozenset(entry.digest for entry in history.entries),
         without_removed=frozenset(
             history.kept if set(removal_digests(removals)) <= set(history.removed) else ()
         ),

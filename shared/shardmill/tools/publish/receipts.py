@@ -1,7 +1,7 @@
 """What a workspace last saw at a destination. A publish lands only on that, as a git push does."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -60,6 +60,13 @@ class ReceiptFile(NamedTuple):
                 if (receipt := Receipt.read(path)).repo == key:
                     return receipt
         return None
+
+    def others(self) -> Iterator[Receipt]:
+        """Those of the release's other destinations."""
+        former = [self.former[0]] if self.former else []
+        for path in [*sorted(self.path.parent.glob("published-*.json")), *former]:
+            with contextlib.suppress(ShardmillError):
+                yield Receipt.read(path)
 
     def write(self, seen: Iterable[str | None], commit: str = "", release: str = "") -> None:
         before, digests = self.read(), tuple(filter(None, seen))
