@@ -1,8 +1,10 @@
 """Random changes to a project, each built and then judged: python -m tests.building.model [STEPS] [FIRST ROUND]
 
 A round is seeded by its number, so `python -m tests.building.model 1 ROUND` repeats the one that failed.
+Six rounds of this model alternate with six of `publishing_model`, which adds a destination and a second workspace.
 """
 
+import contextlib
 import itertools
 import json
 import random
@@ -13,9 +15,12 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
 from shardmill.building.release import build
+from shardmill.building.shrinking import Shrank
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.gc import collect
 from shardmill.tools.why.removing import remove_records
@@ -27,6 +32,8 @@ LAYOUTS = ("flat", "packed", "rows", "per_shard", "packed", "rows")
 # Sources, lanes and sets go by these keys here, and by changing names in the recipe.
 LANES = {"web": ["web", "extra"], "talk": ["talk"], "news": ["news"]}
 OPTIONAL = ("extra", "news")
+WIDTH = 96  # of a packed row
+LOSSES = ("edit", "delete_file", "truncate")
 FEWEST = 24  # documents of a source, so that no build is rightly refused
 
 # What a step promises of the release.
@@ -46,14 +53,15 @@ class Model:
         layouts = [LAYOUTS[number % len(LAYOUTS)], *[self.random.choice(LAYOUTS)] * self.chance(0.25)]
         self.sets = {f"set{at}": self._new_set(layout) for at, layout in enumerate(layouts)}
         self.before, self.awaited, self.log = {}, None, []
-        self.removed, self.suspended = set(), set()  # the second: validation while a source is missing
+        self.removed, self.suspended = set(), set()  # the second: what validation has or may wait for
+        self.copied = set()  # documents that the files have had twice
         for source, own in self.files.items():
             for _ in range(2):
                 own[self._file_name()] = self._records(source, FEWEST // 2 + 2)
         self._build(MAY_MOVE)
 
     def step(self):
-        change = self.random.choices(list(CHANGES), list(CHANGES.values()))[0]
+        change = self.random.choices(*zip(*self.changes().items(), strict=True))[0]
         self.log.append(change.__name__)
         promise = change(self)
         if self.chance(0.2) and change is not Model.hide_or_restore:  # as when a night's changes add up
@@ -63,6 +71,9 @@ class Model:
             if change is Model.rename_file:  # one that also grew is a new file, which a cap may not reach
                 promise = MAY_MOVE if self._capped() else KEEPS_SPLIT
         self._build(promise)
+
+    def changes(self):
+        return CHANGES
 
     def append(self):
         source, name = self._file()
@@ -106,6 +117,34 @@ class Model:
             del self.files[source][name]
         return MAY_MOVE
 
+    def truncate(self):
+        """An upstream job cuts a lane's files, and is then repaired. Sometimes the loss is accepted in between."""
+        good = {key: each.split for key, each in self.before.items()}
+        with self._cut_short():
+            if accepted := self.chance(0.5):
+                self._build(MAY_MOVE)
+        if accepted:
+            self._build(MAY_MOVE)
+            for key, each in self.before.items():
+                for lane in good[key].keys() - self._capped():
+                    assert each.split[lane] == good[key][lane], f"the validation of {lane} did not return"
+        return SAME
+
+    @contextlib.contextmanager
+    def _cut_short(self):
+        """Halves every file of a lane, which the gate must stop."""
+        lanes = {lane for each in self.before.values() for lane in each.lanes}
+        sources = LANES[self.random.choice(sorted(lanes))]
+        whole, before = {source: self.files[source] for source in sources}, snapshot(self.project.out)
+        for source, own in whole.items():
+            self.files[source] = {name: records[: len(records) // 2 + 1] for name, records in own.items()}
+        self._write()
+        with pytest.raises(Shrank, match="At fault"):
+            self.project.build()
+        assert snapshot(self.project.out) == before
+        yield
+        self.files |= whole
+
     def rename_file(self):
         source, name = self._file()
         self.files[source][self._file_name()] = self.files[source].pop(name)
@@ -125,9 +164,6 @@ class Model:
         self.hidden ^= {
             self.random.choice(sorted(self.hidden) if self.hidden and self.chance(0.8) else OPTIONAL)
         }
-        held = self.suspended.union(*(each.held | each.unseen for each in self.before.values()))
-        away = (each for source in self.hidden for file in self.files[source].values() for each in file)
-        self.suspended = held.intersection(map(tokens_of, away))
         return MAY_MOVE
 
     def link(self):
@@ -172,15 +208,20 @@ class Model:
         return {"dedup": self.random.choice(["exact", "near"])} if self.chance(probability) else {}
 
     def _new_set(self, layout):
-        choice, dedup = self.random.choice, self._dedup(0.3)
+        choice, dedup = (
+            self.random.choice,
+            self._dedup(0.3) | ({"val_from": "tail"} if self.chance(0.3) else {}),
+        )
         if layout == "rows":
             sizes = {"seq_len": 32, "rows_per_shard": 30, "val_documents": choice([0, 5, 5])}
             return {"layout": "rows", "lanes": self.random.sample(["web", "news"], 2), **sizes, **dedup}
         mix = self._mix(choice([LANES, LANES, ["talk"], ["news", "web"]]))
         if layout == "packed":
-            sizes = {"seq_len": 96, "rows_per_shard": choice([12, 30]), "val_documents": choice([0, 6, 6])}
-            more = choice([{}, {}, {"max_epochs": 2}, {"rows": 14}])
-            return {"layout": "packed", "mix": mix, **sizes, **more, **dedup}
+            sizes = {"seq_len": WIDTH, "rows_per_shard": choice([12, 30]), "val_documents": choice([0, 6, 6])}
+            more = choice(
+                [{"mix": mix}, {"lanes": list(mix)}, {"mix": mix, "max_epochs": 2}, {"mix": mix, "rows": 14}]
+            )
+            return {"layout": "packed", "long": "cut", **sizes, **more, **dedup}
         sizes = {"shard_tokens": 1000, "val_tokens": choice([0, 120, 120])}
         files = {"files": "per_shard"} if layout == "per_shard" else {}
         return {"layout": "flat", "mix": mix, **sizes, **files, **dedup}
@@ -263,7 +304,22 @@ class Model:
         self._write()
         recipe, members = self._recipe()
         self.project.recipe(**recipe)
-        changes, now = self.project.build().changes, {}
+        self._judge(recipe, members, promise, self._build_past_gate())
+
+    def _build_past_gate(self):
+        """The gate may stop only a step that takes data away, and then leaves the release as it was."""
+        before = snapshot(self.project.out)
+        try:
+            return self.project.build().changes
+        except Shrank:
+            assert self.log[-1].startswith(LOSSES), "the gate stopped a build that lost nothing"
+            assert snapshot(self.project.out) == before
+            return self.project.build(allow_shrink=True).changes
+
+    def _judge(self, recipe, members, promise, changes):
+        now, records = {}, [each for own in self.files.values() for file in own.values() for each in file]
+        copies = Counter(text for each in records for text in {tokens_of(each), tokens_of(each, WIDTH)})
+        self.copied |= {text for text, count in copies.items() if count > 1}
         for key, lanes in members.items():
             files = {name: self._files_of(lane) for name, lane in lanes.items()}
             if key == "linked":  # it has the very bytes of its target, which set0 is judged for
@@ -272,7 +328,15 @@ class Model:
                 assert (found.train[link], found.validation[link]) == now["set0"].lanes[target]
             else:
                 name = self.name("set", key)
-                found = judge(self.project.out, recipe, name, files, self.removed, self.suspended)
+                found = judge(
+                    self.project.out,
+                    recipe,
+                    name,
+                    files,
+                    self.removed,
+                    self.suspended & self.copied,
+                    key in self.before,
+                )
                 now[key] = Judged(found, lanes, files if recipe["sets"][name]["layout"] == "rows" else {})
         for key in self.before:
             said = [line for line in changes if f"Set `{self.name('set', key)}`" in line]
@@ -282,6 +346,7 @@ class Model:
         if not self.hidden or (promise == MAY_MOVE and self.log[-1] != "hide_or_restore"):
             self.awaited = None
         self.before = now
+        self.suspended = self.suspended.union(*(each.held | each.unseen for each in now.values()))
         self._rebuild_from_lock()
 
     def _files_of(self, lane):
@@ -295,7 +360,10 @@ class Model:
     def _compare(self, key, before, now, promise, said):
         spec = self.sets[key]
         if before.split != now.split:
-            assert promise == MAY_MOVE, f"the validation of {key} changed"
+            # A split that has lost documents takes new ones, and loses no more.
+            refilled = all({*before.split[lane]} <= {*now.split.get(lane, ())} for lane in before.split)
+            refilled &= promise != SAME and bool(self.suspended - before.held)
+            assert promise == MAY_MOVE or refilled, f"the validation of {key} changed"
             assert said, f"the validation of {key} changed without a word"
         elif spec["layout"] != "rows":  # whose last validation documents may be in no whole row
             assert not said, said
@@ -306,6 +374,10 @@ class Model:
                 present = {tokens_of(each, width) for file in self._files_of(lane) for each in file}
                 left = present.intersection(before.split[lane]) - set(now.split[lane]) - self.removed
                 assert not left or (lane == "talk" and width), f"{left} left the validation of {lane}"
+        if not self.log[-1].startswith(("change_seed", "change_cap")):
+            for lane in before.split.keys() & now.split.keys() - self._capped():
+                new = set(now.split[lane]) - self.suspended
+                assert not new.intersection(before.lanes[lane][0]), f"{lane} validates on what it trained on"
         if promise == SAME:
             assert now.shards == before.shards
         elif promise == GROWS:
@@ -351,6 +423,7 @@ CHANGES = {
     Model.edit: 4,
     Model.remove: 2,
     Model.delete_file: 2,
+    Model.truncate: 2,
     Model.rename_file: 1,
     Model.rename: 3,
     Model.hide_or_restore: 3,
@@ -363,10 +436,10 @@ CHANGES = {
 }
 
 
-def run_round(folder, number, steps=STEPS_A_ROUND):
+def run_round(folder, number, steps=STEPS_A_ROUND, kind=Model):
     """Returns the steps that it took."""
     with mock.patch("shardmill.base.workers.LocalWorkers", NoWorkers):
-        model = Model(folder, number)
+        model = kind(folder, number)
         try:
             for _ in range(steps):
                 model.step()
@@ -377,10 +450,15 @@ def run_round(folder, number, steps=STEPS_A_ROUND):
 
 
 def main(steps=2000, first=0):
+    from tests.building.publishing_model import PublishingModel
+
     taken = Counter()
     for number in range(first, first + -(-steps // STEPS_A_ROUND)):
         with tempfile.TemporaryDirectory() as folder:
-            taken.update(step.removesuffix(" and append") for step in run_round(Path(folder), number))
+            log = run_round(
+                Path(folder), number, kind=PublishingModel if number // len(LAYOUTS) % 2 else Model
+            )
+            taken.update(step.removesuffix(" and append") for step in log)
         print(f"round {number}: {taken.total():,} steps found nothing", flush=True)
     print(", ".join(f"{step} {count}" for step, count in taken.most_common()))
 

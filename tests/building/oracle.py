@@ -3,7 +3,10 @@
 A document is bytes: a text ends in \\x00 for EOS, and a turn lies between \\x01 and \\x02.
 """
 
+import io
 import json
+import re
+import zipfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -105,10 +108,11 @@ def _stitched(parts, texts=()):
     )
 
 
-def judge(release, recipe, name, files, removed, suspended):
+def judge(release, recipe, name, files, removed, suspended, refreshed=False):
     """`files` has, for each lane of the set, the records of each of its files. Returns the set, decoded.
 
-    The `removed` documents must be absent. The `suspended` ones, a missing source's validation, may be.
+    The `removed` documents must be absent. The `suspended` ones, which validation may wait for, may be.
+    The validation split of a set that was `refreshed` may have lost documents.
     """
     records = {lane: sum(map(len, own)) for lane, own in files.items()}
     files = {
@@ -147,6 +151,10 @@ def judge(release, recipe, name, files, removed, suspended):
     sizes = {lane: sum(len(tokens_of(each)) for file in files[lane] for each in file) for lane in pools}
     capped = {lane for lane in pools if sizes[lane] > options[lane].get("max_tokens", np.inf)}
     RULES[layout](found, spec, files, {lane: lacking[lane] for lane in pools if lane not in capped}, capped)
+    for lane in () if refreshed else found.tokens:
+        assert sum(map(len, found.validation[lane])) >= spec.get("val_tokens", 0)
+    wanted = spec.get("val_documents") or spec.get("val_tokens")
+    assert any(found.validation.values()) == bool(wanted) or (refreshed and wanted)
     for lane in capped if layout != "packed" else ():
         # What the lane lacks would not fit, even if every copy of another document counted against the cap.
         lost = sum(len(d) * n for d, n in (pools[lane] - lacking[lane]).items()) + 2 * spec.get("seq_len", 0)
@@ -168,7 +176,6 @@ def _lacking(found, lane, due, spec, options):
 def _judge_flat(found, spec, files, lacking, capped):
     for lane in found.tokens:
         assert not lacking.get(lane), f"{lane} lacks {lacking[lane]}"
-        assert sum(map(len, found.validation[lane])) >= spec["val_tokens"]
         assert not found.begun[lane]
 
 
@@ -178,7 +185,7 @@ def _judge_rows(found, spec, files, lacking, capped):
     begun = [text for texts in found.begun.values() for text in texts]
     lost = {each for own in lacking.values() for each in own if homes[each] == 1}
     shown = [max((len(text) for text in begun if each.startswith(text)), default=0) for each in lost]
-    streams = len(lacking) + bool(spec["val_documents"])
+    streams = len(lacking) * (1 + bool(spec["val_documents"]))
     assert sum(map(len, lost)) - sum(shown) <= streams * (spec["seq_len"] - 1), f"lacks {lost}"
     assert sum(map(len, found.validation.values())) <= spec["val_documents"]
 
@@ -187,8 +194,8 @@ def _judge_packed(found, spec, files, lacking, capped):
     """Under the set's `dedup`, the copy that stays may be one that its own lane does not need."""
     homes = Counter(each for own in lacking.values() for each in own if "dedup" in spec)
     left = [[each for each in own if homes[each] < 2] for own in lacking.values()]
+    assert "mix" in spec or not any(lacking.values()), f"a set with no mix lacks {lacking}"
     assert capped or "rows" in spec or not all(left), "the set ends, though no lane has run out"
-    assert bool(spec["val_documents"]) == any(found.validation.values())
 
 
 RULES = {"flat": _judge_flat, "rows": _judge_rows, "packed": _judge_packed}
@@ -211,3 +218,14 @@ def _judge_figures(folder, record, found, due, uncapped):
         for lane in uncapped:  # an estimate, unless the lane was read to its end
             epochs = (len(found.train[lane]) + len(found.begun[lane])) / due[lane].total()
             assert epochs / 2 <= meta["epochs"][lane] <= epochs * 2, (lane, epochs, meta["epochs"])
+
+
+def marks_in(files):
+    """The marks, such as `<12>`, in any of the files' bytes: as text, as ids of 2 or 4 bytes, or zipped."""
+    found = set()
+    for data in files.values():
+        if data.startswith(b"PK\3\4"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                found |= marks_in({name: archive.read(name) for name in archive.namelist()})
+        found.update(re.findall(rb"<\d+>", data.replace(b"\0", b"")))
+    return found

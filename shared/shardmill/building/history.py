@@ -145,10 +145,14 @@ class Refresh:
         return "The inputs changed."
 
     def _without_exposing(self, history: History, new: Path) -> History:
-        safe = history.digests[:1]
+        safe, recipe = history.digests[:1], self._context.recipe
+        withholds = any(map(recipe.withheld, recipe.lanes))
         for digest in history.digests[1:]:
             old = history_folder(self._context.release) / digest
-            if not ((self._new_removals and may_hold_removed(old, new)) or exposes_withheld(old, new)):
+            if not (
+                (self._new_removals and may_hold_removed(old, new))
+                or (withholds and exposes_withheld(old, new))
+            ):
                 safe.append(digest)
         if gone := len(history.digests) - len(safe):
             self._context.progress.say(

@@ -264,6 +264,8 @@ class ShrinkGate:
         # A set decides where a long conversation is split, and which near-copies of removed records go.
         sets = [name for name, spec in self._inputs.recipe.sets.items() if lane in spec.weights]
         of_sets = [f"sets.{name}.{key}" for name in sets for key in ("long", "seq_len")]
+        if self._inputs.removals and "dedup" in edit.key.split(".")[2:]:
+            return True
         concerned = edit.is_under(f"lanes.{lane}", "tokenizer", *held_out, *of_sets)
         return concerned and not edit.is_under(*neutral)
 
