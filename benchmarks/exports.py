@@ -21,6 +21,7 @@ TRAINERS = [
     "trl>=1.16,<2",
     "pytest",
 ]
+AS_STORED = ["--no-mix", "--train-on-prompts", "--split-at-eos"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -28,7 +29,7 @@ def main() -> None:
     python, release = python_with("trainers", TRAINERS), build_release("exports", files=200)
     folder = release.parents[1]
     for to in ("megatron", "parquet", "nanotron"):
-        timed([BIN / "shardmill", "export", release, to, "--to", to], folder)
+        timed([BIN / "shardmill", "export", release, to, "--to", to, *AS_STORED], folder)
     environment = {**OFFLINE, "PYTHONPATH": f"{ROOT}:{ROOT / 'shared'}", "HF_HOME": str(folder / "cache")}
     print(f"{hardware()}.\n")
     tests = ["pytest", "-q", "--noconftest", ROOT / "tests/reader/test_torch.py"]

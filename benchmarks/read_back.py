@@ -11,17 +11,18 @@ from datasets import load_dataset
 from datatrove.pipeline.tokens.merger import get_data_reader, load_doc_ends
 from datatrove.utils.dataset import DatatroveFolderDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
 
-SPAN = np.dtype([("start", "<u8"), ("length", "<u4"), ("rest", "V16")])
+SPAN = np.dtype([("start", "<u8"), ("length", "<u4"), ("lane", "<u2"), ("flags", "<u2"), ("rest", "V12")])
 LAYOUTS = ("flat", "packed", "rows")
 Documents = list[tuple[list[int], list[int]]]
 
 
 def stored(release: Path, layout: str, split: str) -> dict[str, Documents]:
-    """The ids and mask of each span, by export stream, read with numpy alone."""
+    """The ids and mask of each sequence, by export stream, read with numpy alone."""
     streams: dict[str, Documents] = {}
+    is_full = False
     for shard in json.loads((release / "shardmill.json").read_text())["sets"][layout]["shards"]:
         if shard["split"] == split:
             files = {role: release / name for role, name in shard["files"].items()}
@@ -31,9 +32,12 @@ def stored(release: Path, layout: str, split: str) -> dict[str, Documents]:
                 ids = np.fromfile(files["ids"], "<u4") if layout == "flat" else np.load(files["ids"]).ravel()
                 mask = np.fromfile(files["mask"], "u1") if "mask" in files else np.ones(len(ids), int)
             spans = np.fromfile(files["documents"], SPAN)[shard["first_span"] :][: shard["spans"]]
-            streams.setdefault(shard["lanes"][0] if layout == "flat" else "all", []).extend(
-                (ids[at : at + n].tolist(), mask[at : at + n].tolist()) for at, n, _ in spans.tolist()
-            )
+            own = streams.setdefault(shard["lanes"][0] if layout == "flat" else "all", [])
+            for at, n, _, flags, _ in spans.tolist():
+                goes_on = layout == "rows" and is_full and at == 0 and flags & 1
+                before = own.pop() if goes_on else ([], [])
+                own.append((before[0] + ids[at : at + n].tolist(), before[1] + mask[at : at + n].tolist()))
+                is_full = at + n == len(ids)
     return dict(sorted(streams.items()))
 
 
@@ -67,7 +71,9 @@ def with_datatrove(release: Path, layout: str) -> str:
         for name, documents in stored(release, layout, split).items():
             path = Path(f"nanotron/{layout}/{split}/{name}/{name}.ds")
             ends, loss = load_doc_ends(path.with_suffix(".ds.index").open("rb")), path.with_suffix(".ds.loss")
-            size = int(path.with_suffix(".ds.metadata").read_text().splitlines()[0].split("|")[1])
+            tokenizer, id_bytes = path.with_suffix(".ds.metadata").read_text().splitlines()[0].split("|")
+            size, known = int(id_bytes), len(AutoTokenizer.from_pretrained(tokenizer).get_vocab())
+            require(np.fromfile(path, f"<u{size}").max() < known, f"{tokenizer} lacks ids of {path}")
             ids = [
                 np.frombuffer(each, f"<u{size}").tolist()
                 for each in get_data_reader(path.open("rb"), ends, size)
@@ -85,7 +91,7 @@ def with_datatrove(release: Path, layout: str) -> str:
 
 
 def with_datasets(release: Path, layout: str) -> str:
-    splits = load_dataset("parquet", data_dir=f"parquet/{layout}")
+    splits = load_dataset("./parquet", layout)
     for split in ("train", "validation"):
         documents = [document for stream in stored(release, layout, split).values() for document in stream]
         wanted = [(ids, np.where(mask, ids, -100).tolist()) for ids, mask in documents]

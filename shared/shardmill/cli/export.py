@@ -18,16 +18,38 @@ def export(
     target: Annotated[str, typer.Argument(help="A new or empty folder, or an fsspec URL.")],
     to: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The format.")],
     mix: Annotated[
-        bool,
+        bool | None,
         typer.Option(
-            "--mix", help="Apply the weights and shuffle into one stream, as llmc and nanogpt always do."
+            "--mix/--no-mix",
+            help="Apply the weights and shuffle into one stream, or keep the set's own order.",
+            show_default="where the trainer needs it",
         ),
-    ] = False,
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Mix, with this seed.", show_default="0")] = None,
     tokens: Annotated[
         int | None,
         typer.Option(
             min=1, help="Mix this many training tokens.", show_default="`train_tokens`, or the set's size"
+        ),
+    ] = None,
+    train_on_prompts: Annotated[
+        bool,
+        typer.Option(
+            "--train-on-prompts", help="Export conversations for a trainer that reads no loss mask."
+        ),
+    ] = False,
+    split_at_eos: Annotated[
+        bool,
+        typer.Option(
+            "--split-at-eos", help="Export conversations whose turns the trainer may take for documents."
+        ),
+    ] = False,
+    tokenizer_name: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The Hub repo or folder from which nanotron loads the tokenizer.",
+            show_default="the recipe's Hub repo, or the export's own copy",
         ),
     ] = None,
     include_withheld: Annotated[
@@ -41,7 +63,17 @@ def export(
     progress = TerminalProgress()
     try:
         done = export_release(
-            folder, target, to, include_withheld, mix=mix, seed=seed, tokens=tokens, progress=progress
+            folder,
+            target,
+            to,
+            include_withheld,
+            mix=mix,
+            seed=seed,
+            tokens=tokens,
+            train_on_prompts=train_on_prompts,
+            split_at_eos=split_at_eos,
+            tokenizer_name=tokenizer_name,
+            progress=progress,
         )
     finally:
         progress.clear()
@@ -64,10 +96,10 @@ def export(
         shares = [
             (f"{s.set}/{lane}", f"{share.tokens / s.tokens:.2%}", share.tokens, f"{share.epochs:,.2f}")
             for s in done.streams
-            if s.split == "train"
+            if s.split == "train" and s.weight is None
             for lane, share in s.lanes.items()
         ]
         show_table(["Lane in training", "Share", "Tokens", "Epochs"], shares)
-    for warning in done.warnings:
-        show(f"Warning: {warning}", "yellow")
+    for note in done.warnings:
+        show(f"Note: {note}")
     show(f"{shown_url(target) if is_url(target) else target} is ready.", "bold")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import struct
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.stand_in_s3 import s3
 from tests.support import snapshot
 
 __all__ = ["s3"]
+ANY_CHAT = {"train_on_prompts": True, "tokenizer_name": "someone/tokenizer"}
 
 
 def read_megatron(prefix):
@@ -80,8 +82,9 @@ def test_every_layout_comes_back_whole(release, tmp_path, to, monkeypatch):
     monkeypatch.setattr(megatron, "ENTRIES_READ", 7)
     monkeypatch.setattr(parquet, "GROUP_TOKENS", 2000)
     monkeypatch.setattr(parquet, "FILE_TOKENS", 5000)
-    done = export_release(release, out := tmp_path / "out", to)
-    assert set(snapshot(out)) == {"export.json", *(file for stream in done.streams for file in stream.files)}
+    done = export_release(release, out := tmp_path / "out", to, mix=False, **ANY_CHAT)
+    written = {name for name in snapshot(out) if name != "README.md" and not name.startswith("tokenizer/")}
+    assert written == {"export.json", *(file for stream in done.streams for file in stream.files)}
     wanted = {
         "talk": map(chat_tokens, TALK),
         "prose": ((ids, [1] * len(ids)) for ids in map(text_tokens, PROSE)),
@@ -104,18 +107,21 @@ def test_every_layout_comes_back_whole(release, tmp_path, to, monkeypatch):
             (ids != PAD).sum(),
             mask.sum(),
         )
-    assert any("no loss mask" in warning for warning in done.warnings) == (to != "parquet")
-    export_release(release, tmp_path / "again", to)
+    blend = {
+        "megatron": "0.666667 flat/train/prose 0.333333 flat/train/talk",
+        "nanotron": "[0.666667, 0.333333]",
+    }
+    assert to == "parquet" or any(blend[to] in note for note in done.warnings)
+    export_release(release, tmp_path / "again", to, mix=False, **ANY_CHAT)
     assert snapshot(tmp_path / "again") == snapshot(out)
 
 
 def test_withheld_lanes_leave_only_on_request(release, tmp_path):
     assemble_public(release, tmp_path / "public")
     for name, folder, asked in [("default", release, False), ("absent", tmp_path / "public", True)]:
-        done = export_release(folder / "flat", tmp_path / name, "parquet", asked)
+        done = export_release(folder / "flat", tmp_path / name, "parquet", asked, mix=False)
         assert {s.name: round(s.weight, 3) for s in done.streams} == {"prose": 0.667, "talk": 0.333}
-        assert "`secret` of `flat` was left out" in done.warnings[0]
-    done = export_release(release / "flat", tmp_path / "asked", "parquet", include_withheld=True)
+    done = export_release(release / "flat", tmp_path / "asked", "parquet", include_withheld=True, mix=False)
     assert sum(s.sequences for s in done.streams if s.name == "secret") == len(SECRET)
 
 
@@ -147,7 +153,7 @@ def test_a_damaged_release_leaves_no_target(copy, tmp_path):
     with (copy / "flat/talk.u32").open("r+b") as file:
         file.write(b"\7")
     with pytest.raises(ShardmillError, match=r"talk\.u32 or a file beside it does not match"):
-        export_release(copy, tmp_path / "out", "megatron")
+        export_release(copy, tmp_path / "out", "megatron", **ANY_CHAT)
     assert list(tmp_path.iterdir()) == [copy]
 
 
@@ -165,7 +171,7 @@ def test_mistakes_are_refused(copy, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("vocab_size", "count", "sizes"), [(65_536, 27, [10, 10, 7]), (65_537, 22, [10, 12])]
+    ("vocab_size", "count", "sizes"), [(65_536, 27, [10, 10, 7]), (65_537, 22, [10, 12]), (300, 13, [6, 7])]
 )
 def test_llmc_files_are_even_and_hold_the_highest_id(tmp_path, monkeypatch, vocab_size, count, sizes):
     monkeypatch.setattr(llmc, "FILE_TOKENS", 10)
@@ -178,14 +184,16 @@ def test_llmc_files_are_even_and_hold_the_highest_id(tmp_path, monkeypatch, voca
     assert np.array_equal(np.concatenate([read_llmc(path) for path in paths]), ids)
 
 
-def test_nanogpt_says_which_vocabularies_it_takes():
-    assert not nanogpt.NanoGptWriter.check(stream(50_257).tokenizer)
-    assert "Set its `vocab_size` to 65,536" in nanogpt.NanoGptWriter.check(stream(65_536).tokenizer)[0]
+def test_nanogpt_learns_of_a_large_vocabulary_or_refuses_it(tmp_path):
+    assert [path.name for path in nanogpt.NanoGptWriter(tmp_path, stream(50_257)).finish()] == ["train.bin"]
+    meta = nanogpt.NanoGptWriter(tmp_path, stream(65_536)).finish()[1]
+    assert (meta.name, pickle.loads(meta.read_bytes())) == ("meta.pkl", {"vocab_size": 65_536})
     with pytest.raises(ShardmillError, match="reads uint16"):
         nanogpt.NanoGptWriter.check(stream(65_537).tokenizer)
 
 
 def test_an_export_reaches_a_bucket(release, project, shardmill, s3):
+    release = release / "rows"
     shardmill("export", release, "local", "--to", "nanogpt")
     before = snapshot(project.folder)
     assert f"{s3.url}/x is ready" in shardmill("export", release, f"{s3.url}/x", "--to", "nanogpt")
@@ -209,6 +217,8 @@ def test_a_published_release_is_exported_from_its_url(project, shardmill, s3):
 
 
 class LengthsWriter(Writer):
+    reads_masks = True
+
     def __init__(self, folder, stream):
         super().__init__(folder, stream)
         self.file = self.path(f"{stream.split}-{stream.name}.txt").open("w")

@@ -9,7 +9,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.tools.export import export_release, mixing
 from tests.reader.releases import PROSE, TALK, chat_tokens, text_tokens
 from tests.support import EOS, snapshot, texts
-from tests.tools.export.test_export import read, read_llmc
+from tests.tools.export.test_export import ANY_CHAT, read, read_llmc
 
 LANES = {tuple(text_tokens(text)): ("prose", [1] * len(text_tokens(text))) for text in PROSE} | {
     tuple(ids): ("talk", mask) for ids, mask in map(chat_tokens, TALK)
@@ -17,7 +17,7 @@ LANES = {tuple(text_tokens(text)): ("prose", [1] * len(text_tokens(text))) for t
 
 
 def mixed(folder, target, split="train", **keys):
-    done = export_release(folder, target, "nanotron", mix=True, **keys)
+    done = export_release(folder, target, "nanotron", mix=True, **ANY_CHAT, **keys)
     return done, read("nanotron", target / done.streams[0].set / split, "all")
 
 
@@ -44,10 +44,10 @@ def test_lanes_get_their_weights_and_no_document_comes_again_before_the_others(r
 
 def test_the_order_depends_on_the_seed_and_not_on_the_memory(release, tmp_path, monkeypatch):
     for name, seed in [("a", 0), ("b", 1)]:
-        export_release(release, tmp_path / name, "nanotron", seed=seed)
+        export_release(release, tmp_path / name, "nanotron", seed=seed, **ANY_CHAT)
     for name, size in [("BUCKET_TOKENS", 900), ("HELD_TOKENS", 2500), ("GIVEN_TOKENS", 300)]:
         monkeypatch.setattr(mixing, name, size)
-    export_release(release, tmp_path / "small", "nanotron", mix=True)
+    export_release(release, tmp_path / "small", "nanotron", mix=True, **ANY_CHAT)
     a, b, small = (snapshot(tmp_path / name) for name in ("a", "b", "small"))
     assert a == small and all(a[name] != b[name] for name in a if "/train/" in name and name.endswith(".ds"))
 
@@ -55,11 +55,14 @@ def test_the_order_depends_on_the_seed_and_not_on_the_memory(release, tmp_path, 
 def test_one_stream_formats_hold_the_same_mixture(release, tmp_path):
     mixed(release / "flat", tmp_path / "nanotron")
     for to in ("llmc", "nanogpt"):
-        warnings = export_release(release / "flat", tmp_path / to, to).warnings
-        assert any("no loss mask" in warning and "`talk`" in warning for warning in warnings)
-    for split, short, number in [("train", "train", 1), ("validation", "val", 0)]:
+        export_release(release / "flat", tmp_path / to, to, **ANY_CHAT)
+    for split, short in [("train", "train"), ("validation", "val")]:
         wanted = np.fromfile(tmp_path / f"nanotron/flat/{split}/all/all.ds", "<u2")
-        assert np.array_equal(read_llmc(tmp_path / f"llmc/flat/flat_{short}_{number:06}.bin"), wanted)
+        files = sorted(tmp_path.glob(f"llmc/flat/flat_{short}_*.bin"))
+        marked = []
+        for ids, _ in read("nanotron", tmp_path / "nanotron/flat" / split, "all"):
+            marked += ids if marked[-1:] == [EOS] else [EOS, *ids]
+        assert np.concatenate([read_llmc(path) for path in files]).tolist() == marked
         assert np.array_equal(np.fromfile(tmp_path / f"nanogpt/flat/{short}.bin", "<u2"), wanted)
 
 
@@ -88,5 +91,5 @@ def test_documents_are_shuffled_whole_across_the_set(project, tmp_path, spec):
 
 def test_more_than_the_disk_holds_is_refused(release, tmp_path):
     with pytest.raises(ShardmillError, match="lower `--tokens`"):
-        export_release(release, tmp_path / "out", "llmc", tokens=10**18)
+        export_release(release, tmp_path / "out", "llmc", tokens=10**18, **ANY_CHAT)
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Writes a release's sets in other tools' formats. A local target appears whole or not at all.
+"""Writes a release's sets in other tools' formats.
 
 A new format is a module with a `Writer`, and a line in `FORMATS`.
 """
@@ -14,19 +14,20 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.base.disk import scratch_name
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
-from shardmill.base.models import Model, Stored
 from shardmill.base.progress import Progress
 from shardmill.layouts.shards import Unreadable
-from shardmill.reader import looks_like_url, refuse_url
+from shardmill.reader import refuse_url
 from shardmill.recipe.publish import is_url
-from shardmill.release.index import INDEX_FILE, Located, SetRecord, TokenizerRecord, locate_release
+from shardmill.release.index import INDEX_FILE, TOKENIZER_FOLDER, Located, SetRecord, locate_release
 from shardmill.release.manifest import release_digest
+from shardmill.release.recipe import ResolvedRecipe
+from shardmill.tools.export.privacy import public_digest, public_notes, refuse_removed
 from shardmill.tools.export.streams import Mixing, SetStreams
+from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported, LaneShare
+from shardmill.tools.export.target import staging
 from shardmill.tools.export.writer import Sequences, Stream, Writer
-from shardmill.tools.storage import Storage
 
 FORMATS = {
     "megatron": "shardmill.tools.export.megatron:MegatronWriter",
@@ -35,34 +36,6 @@ FORMATS = {
     "nanogpt": "shardmill.tools.export.nanogpt:NanoGptWriter",
     "nanotron": "shardmill.tools.export.nanotron:NanotronWriter",
 }
-EXPORT_FILE = "export.json"
-
-
-class LaneShare(Model):
-    tokens: int
-    epochs: float  # those tokens, over what the set has of the lane in that split
-
-
-class Exported(Model):
-    set: str
-    split: str
-    name: str  # a `flat` set's lane, else "all"
-    weight: float | None  # of that lane, among those exported
-    sequences: int
-    tokens: int
-    trained_tokens: int
-    files: tuple[str, ...]
-    lanes: dict[str, LaneShare] = {}
-
-
-class Export(Stored):
-    to: str
-    name: str
-    release: str  # the digest that `verify` reports
-    tokenizer: TokenizerRecord
-    streams: tuple[Exported, ...]
-    warnings: tuple[str, ...]
-    seed: int | None = None  # if it is mixed
 
 
 def export_release(
@@ -71,41 +44,64 @@ def export_release(
     to: str,
     include_withheld: bool = False,
     *,
-    mix: bool = False,
+    mix: bool | None = None,
     seed: int | None = None,
     tokens: int | None = None,
+    train_on_prompts: bool = False,
+    split_at_eos: bool = False,
+    tokenizer_name: str | None = None,
     progress: Progress | None = None,
 ) -> Export:
-    """`folder` and `target` may be URLs. A `seed` or a number of `tokens` implies `mix`."""
+    """`folder` and `target` may be URLs. Unless `mix` says, a set is mixed where its trainer needs that."""
     if to not in FORMATS:
         raise ShardmillError(f"There is no export format {to!r}. Choose one of: {', '.join(FORMATS)}.")
     kind: type[Writer] = pkgutil.resolve_name(FORMATS[to])
-    mixing = Mixing(seed or 0, tokens) if kind.mixed or mix or (seed, tokens) != (None, None) else None
+    if kind.mixed or (seed, tokens) != (None, None):
+        if mix is False:
+            cause = f"`--to {to}`" if kind.mixed else "`--seed` or `--tokens`"
+            raise ShardmillError(f"{cause} needs one mixed stream, so it cannot go with `--no-mix`.")
+        mix = True
     local, progress = None if is_url(str(folder)) else _located(folder), progress or Progress()
     with (
-        _staging(target, local.root if local else None, progress) as staged,
+        staging(target, local.root if local else None, progress) as staged,
         contextlib.nullcontext(local) if local else _fetched(str(folder), staged, progress) as release,
+        _naming_damage(),
     ):
-        index, digest = release.index, release_digest(release.root)
-        streams, warnings = list[Exported](), kind.check(index.tokenizer)
-        for name in release.sets:
-            record = index.sets[name]
-            lanes = _lanes(record, include_withheld, warnings)
-            own = _write_set(SetStreams(release, name, lanes), staged, kind, mixing, progress)
-            streams += own
-            warnings += [*index.notices(record), *_warnings(record, own, kind, mixing)]
-        if not streams:
+        refuse_removed(release.root)
+        tokenizer, notes = release.index.tokenizer, list[str]()
+        if kind.loads_tokenizer:
+            shutil.copytree(release.root / TOKENIZER_FOLDER, staged / TOKENIZER_FOLDER)
+            tokenizer = tokenizer.but(name=tokenizer_name or _loadable_name(release, target))
+        kind.check(tokenizer)
+        lanes = {name: _lanes(release.index.sets[name], include_withheld, progress) for name in release.sets}
+        sources = [SetStreams(release, name, own, tokenizer) for name, own in lanes.items() if own]
+        if not sources:
             raise ShardmillError(
                 "Every lane is withheld, so there is nothing to export. See `--include-withheld`."
             )
+        for source in sources:
+            _check_chats(source, kind, train_on_prompts, split_at_eos)
+        streams, seed_used = list[Exported](), None
+        for source in sources:
+            mixing = None
+            if _needs_mixing(source, kind) if mix is None else mix:
+                mixing = Mixing(seed_used := seed or 0, tokens)
+            own = []
+            for stream, documents in source.mixed(mixing, staged) if mixing else source.stored():
+                progress.stage(f"Exporting {stream.set}/{stream.split}/{stream.name}")
+                weight = None if mixing else source.weight(stream.name)
+                own.append(_write(stream, documents, staged, kind, source.record, weight))
+            streams += own
+            notes += [*_notes(source.record, own, kind), *kind.notes(tokenizer, own)]
+        kind.describe(staged, streams)
         export = Export(
             to=to,
-            name=index.name,
-            release=digest,
-            tokenizer=index.tokenizer,
+            name=release.index.name,
+            release=public_digest(release) if local else release_digest(release.root),
+            tokenizer=release.index.tokenizer,
             streams=tuple(streams),
-            warnings=tuple(dict.fromkeys(warnings)),
-            seed=mixing.seed if mixing else None,
+            warnings=tuple(dict.fromkeys([*public_notes(release, {**lanes}), *notes])),
+            seed=seed_used,
         )
         (staged / EXPORT_FILE).write_bytes(export.to_json())
     return export
@@ -128,74 +124,63 @@ def _fetched(url: str, scratch: Path, progress: Progress) -> Iterator[Located]:
 
 
 @contextlib.contextmanager
-def _staging(target: Path | str, root: Path | None, progress: Progress) -> Iterator[Path]:
-    """A folder whose files reach the target once they are all written."""
-    storage = Storage(str(target)) if is_url(str(target)) else None
+def _naming_damage() -> Iterator[None]:
     try:
-        if storage:
-            if storage.names():
-                raise ShardmillError(
-                    f"{storage.name} holds files already. Remove them, or choose another URL."
-                )
-            with tempfile.TemporaryDirectory(prefix="shardmill-export-") as folder:
-                yield Path(folder)
-                storage.send_folder(Path(folder), progress, last=(EXPORT_FILE,))
-        else:
-            staged = scratch_name(destination := _destination(Path(target), root))
-            staged.mkdir(parents=True)
-            try:
-                yield staged
-                staged.rename(destination)
-            finally:
-                shutil.rmtree(staged, ignore_errors=True)
-    except OSError as error:
-        place = "The temporary folder (TMPDIR)" if storage else target
-        raise ShardmillError(f"{place} cannot be written: {error.strerror or error}.") from None
-
-
-def _destination(target: Path, root: Path | None) -> Path:
-    if looks_like_url(target):
-        raise ShardmillError(
-            "The target looks like a URL that lost a slash. Give it as text, such as s3://bucket/x."
-        )
-    path = Path(os.path.realpath(target))
-    if root and path.is_relative_to(root):
-        raise ShardmillError(
-            f"{target} is inside the release, which a build replaces. Choose another target."
-        )
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ShardmillError(f"{target} exists already. Remove it, or choose a new or empty folder.")
-    if path == Path.cwd():
-        raise ShardmillError(
-            "The target replaces an empty folder, so it cannot be the working one. Name another."
-        )
-    return path
-
-
-def _lanes(record: SetRecord, include_withheld: bool, warnings: list[str]) -> set[str]:
-    lanes = set(record.lanes)
-    for lane, entry in record.lanes.items():
-        if entry.withheld:
-            lanes -= {lane} if entry.absent or not include_withheld else set()
-            fate = "is in this export" if lane in lanes else "was left out"
-            warnings.append(f"The withheld lane `{lane}` of `{record.name}` {fate} ({entry.withheld}).")
-    return lanes
-
-
-def _write_set(
-    source: SetStreams, folder: Path, kind: type[Writer], mixing: Mixing | None, progress: Progress
-) -> list[Exported]:
-    exported = []
-    try:
-        for stream, documents in source.mixed(mixing, folder) if mixing else source.stored():
-            progress.stage(f"Exporting {stream.set}/{stream.split}/{stream.name}")
-            weight = None if mixing else source.weight(stream.name)
-            exported.append(_write(stream, documents, folder, kind, source.record, weight))
+        yield
     except Unreadable as error:
         raise ShardmillError(
             f"{error.file} {error.cause}. The release is damaged, or a build replaced it. Run `shardmill verify`."
         ) from None
-    return exported
+
+
+def _loadable_name(release: Located, target: Path | str) -> str:
+    """What `AutoTokenizer.from_pretrained` takes: a Hub repo that is used as it is, or else the export's copy."""
+    folder, recipe = release.root / TOKENIZER_FOLDER, ResolvedRecipe.in_release(release.root)
+    is_changed = recipe and any(recipe.keys["tokenizer"].get(key) for key in ("file", "eos", "revision"))
+    if release.index.tokenizer.revision and (folder / "tokenizer.json").is_file() and not is_changed:
+        return release.index.tokenizer.name
+    if is_url(str(target)):
+        raise ShardmillError(
+            "The trainer loads the tokenizer by a name in the export, and this one is not on the Hub as it is. "
+            f"Pass `--tokenizer-name` with the path that the export's `{TOKENIZER_FOLDER}` folder will have on "
+            "the training machines."
+        )
+    return os.path.join(os.path.realpath(target), TOKENIZER_FOLDER)
+
+
+def _lanes(record: SetRecord, include_withheld: bool, progress: Progress) -> list[str]:
+    """What is left out is said here only, since the export must not tell of it."""
+    lanes = []
+    for name, lane in record.lanes.items():
+        if lane.withheld and (lane.absent or not include_withheld):
+            progress.say(f"The withheld lane `{name}` of `{record.name}` is left out ({lane.withheld}).")
+        else:
+            lanes.append(name)
+    return lanes
+
+
+def _check_chats(source: SetStreams, kind: type[Writer], train_on_prompts: bool, split_at_eos: bool) -> None:
+    faults = []
+    if not (kind.reads_masks or train_on_prompts) and (lanes := source.lanes_with_prompts()):
+        faults.append(
+            f"It reads no loss mask, so it would train on the prompts of {_named(lanes)} as well as the replies. "
+            "`--train-on-prompts` accepts that."
+        )
+    if kind.splits_at_eos and not split_at_eos and (lane := source.lane_with_eos_between_turns()):
+        faults.append(
+            f"It can take each EOS for the end of a document, and `{lane}` has one after each turn, so a reply "
+            "would not see its prompt. Turn its document masking off and pass `--split-at-eos`."
+        )
+    if faults:
+        raise ShardmillError(
+            f"This format's trainer does not suit the conversations of `{source.record.name}`. {' '.join(faults)} "
+            "`--to parquet` keeps conversations as they are."
+        )
+
+
+def _needs_mixing(source: SetStreams, kind: type[Writer]) -> bool:
+    """A trainer that joins sequences would go from a part of one document straight into another."""
+    return source.has_scattered_parts if kind.joins_sequences else source.has_weights
 
 
 def _write(
@@ -206,14 +191,20 @@ def _write(
     record: SetRecord,
     weight: float | None,
 ) -> Exported:
-    count, trained, tokens = 0, 0, Counter[str]()
+    count, tokens, trained, by_lane = 0, 0, 0, Counter[str]()
+
+    def counted() -> Iterator[Sequences]:
+        for each in documents:
+            sums = np.bincount(each.lanes, each.lengths, len(each.names)).astype(int).tolist()
+            by_lane.update(dict(zip(each.names, sums, strict=True)))
+            yield each
+
     with contextlib.closing(kind(folder / stream.set, stream)) as writer:
-        for sequences in documents:
+        for sequences in writer.adapt(counted()):
             writer.add(sequences)
-            count += len(sequences.lengths)
+            count += len(sequences.lengths) - sequences.continues
+            tokens += len(sequences.ids)
             trained += len(sequences.ids) if sequences.mask is None else int(np.count_nonzero(sequences.mask))
-            sums = np.bincount(sequences.lanes, sequences.lengths, len(sequences.names)).astype(int).tolist()
-            tokens.update(dict(zip(sequences.names, sums, strict=True)))
         files = tuple(path.relative_to(folder).as_posix() for path in writer.finish())
     has = record.totals(stream.split)
     return Exported(
@@ -222,31 +213,32 @@ def _write(
         name=stream.name,
         weight=weight,
         sequences=count,
-        tokens=tokens.total(),
-        trained_tokens=int(trained),
+        tokens=tokens,
+        trained_tokens=trained,
         files=files,
         lanes={
-            lane: LaneShare(tokens=n, epochs=round(n / has[lane].tokens, 6)) for lane, n in (+tokens).items()
+            lane: LaneShare(tokens=n, epochs=round(n / has[lane].tokens, 6)) for lane, n in (+by_lane).items()
         },
     )
 
 
-def _warnings(
-    record: SetRecord, streams: list[Exported], kind: type[Writer], mixing: Mixing | None
-) -> Iterator[str]:
+def _notes(record: SetRecord, streams: list[Exported], kind: type[Writer]) -> Iterator[str]:
     lanes = {lane: share for each in streams if each.split == "train" for lane, share in each.lanes.items()}
-    if kind.masks and (chats := [f"`{lane}`" for lane in lanes if record.lanes[lane].kind == "chat"]):
+    for name in lanes:
+        if reason := record.lanes[name].withheld:
+            yield f"The withheld lane `{name}` of `{record.name}` is in this export ({reason})."
+    if kind.mixed and all(each.split == "train" for each in streams):
         yield (
-            f"This format's trainer takes no loss mask, so it trains on the prompts of {listed(chats, 5)} in "
-            f"`{record.name}` as well as the replies. {kind.masks}"
+            f"`{record.name}` has no validation split. Give the trainer another validation file, or build with "
+            f"`sets.{record.name}.val_{record.spec.validation_unit}`."
         )
-    if kind.mixed and streams and all(each.split == "train" for each in streams):
-        yield f"`{record.name}` has no validation split, so there is no validation file for the trainer to read."
-    if mixing and (
-        part := [f"`{lane}` ({share.epochs:.0%})" for lane, share in lanes.items() if share.epochs < 0.99]
-    ):
+    if part := [f"`{lane}` ({share.epochs:.0%})" for lane, share in lanes.items() if share.epochs < 0.99]:
         yield f"The mixture of `{record.name}` takes only part of {listed(part, 5)}. Raise `--tokens` for more."
     most = max(1, getattr(record.spec, "max_epochs", 1))
     for lane, share in lanes.items():
-        if mixing and share.epochs > most:
+        if share.epochs > most * record.lanes[lane].repeat:
             yield f"`{lane}` of `{record.name}` is repeated {share.epochs:,.2f} times. Lower `--tokens` for fewer."
+
+
+def _named(lanes: list[str]) -> str:
+    return listed([f"`{lane}`" for lane in lanes], 5)

@@ -1,5 +1,6 @@
 """Megatron's indexed datasets: `.bin` holds the values, and `.idx` says where each sequence is."""
 
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
+from shardmill.release.index import TokenizerRecord
+from shardmill.tools.export.summary import Exported
 from shardmill.tools.export.writer import Sequences, Stream, Writer
 
 # Magic, version, the values' type, the number of sequences, and the number of document boundaries.
@@ -14,6 +17,7 @@ HEADER = struct.Struct("<9sQBQQ")
 MAGIC, VERSION = b"MMIDIDX\0\0", 1
 TYPE_CODES = {"u1": 1, "<i4": 4, "<u2": 8}
 ENTRIES_READ = 1 << 20
+LONGEST = 1 << 31
 
 
 class _Dataset:
@@ -23,11 +27,17 @@ class _Dataset:
         self.paths, self._dtype, self._count = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")], dtype, 0
         self._values, self._index = (path.open("wb") for path in self.paths)
         self._index.seek(HEADER.size)
+        self._last = 0
 
-    def add(self, values: np.ndarray, lengths: np.ndarray) -> None:
+    def add(self, values: np.ndarray, sequences: Sequences) -> None:
         self._values.write(np.ascontiguousarray(values, self._dtype).data)
-        self._index.write(lengths.astype("<i4").data)
-        self._count += len(lengths)
+        lengths = sequences.lengths.astype("<i4")
+        if sequences.continues and self._last + int(lengths[0]) < LONGEST:
+            self._index.seek(-lengths.itemsize, os.SEEK_CUR)
+            lengths[0] += self._last
+            self._count -= 1
+        self._index.write(lengths.data)
+        self._count, self._last = self._count + len(lengths), int(lengths[-1])
 
     def finish(self) -> None:
         self._index.flush()
@@ -53,7 +63,7 @@ def _stretches(count: int) -> Iterator[tuple[int, int]]:
 
 
 class MegatronWriter(Writer):
-    masks = "The masks are in the datasets named *.mask, which a loader of your own can read."
+    splits_at_eos = True
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
@@ -62,14 +72,20 @@ class MegatronWriter(Writer):
         if stream.masked:
             self._datasets.append(_Dataset(f"{prefix}.mask", "u1"))
 
+    @staticmethod
+    def notes(tokenizer: TokenizerRecord, streams: list[Exported]) -> Iterator[str]:
+        blend = [f"{s.weight:.6g} {s.set}/train/{s.name}" for s in streams if s.split == "train" and s.weight]
+        if len(blend) > 1:
+            yield f"Megatron draws the lanes by weight: --train-data-path {' '.join(blend)}"
+
     def add(self, sequences: Sequences) -> None:
-        if sequences.lengths.max() >= 1 << 31:
+        if sequences.lengths.max() >= LONGEST:
             raise ShardmillError(
                 "Megatron's index cannot describe a document of 2,147,483,648 tokens or more."
             )
-        self._datasets[0].add(sequences.ids, sequences.lengths)
+        self._datasets[0].add(sequences.ids, sequences)
         if sequences.mask is not None:
-            self._datasets[1].add(sequences.mask, sequences.lengths)
+            self._datasets[1].add(sequences.mask, sequences)
 
     def finish(self) -> list[Path]:
         for dataset in self._datasets:

@@ -2,9 +2,10 @@
 
 Each copy of a document gets a seeded position from 0 to 1. A lane's epochs divide that range, so no document
 comes again before the others have come. Documents are spilled to files by position, and each file is sorted.
+A continuous text is one document. A very long one is spread over the range in runs, which keep their order.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from shardmill.base.documents import bounds_of, gather
 from shardmill.base.shuffling import uniform
-from shardmill.layouts.shards import CONTINUED, UNFINISHED
+from shardmill.layouts.shards import CONTINUED
 from shardmill.reader.contents import groups
+from shardmill.tools.export.passages import FOLLOWS, PASSAGE, RUN_TOKENS, Numbered, Numbering
 from shardmill.tools.export.writer import Sequences, Stream
 
 BUCKET_TOKENS = 1 << 24  # that are sorted at once
@@ -21,57 +23,52 @@ HELD_TOKENS = 1 << 24  # before they are spilled
 GIVEN_TOKENS = 1 << 20
 DOCUMENT_COST = 24  # a document's bookkeeping takes the memory of about this many tokens
 BINS = 1 << 20
-OPEN_DOCUMENTS = 1 << 17
-ENTRY = np.dtype([("position", "<f8"), ("length", "<u4"), ("lane", "<u2"), ("continued", "?")])
-
-
-class Numbering:
-    """Numbers documents in the order of their spans. The parts of a split document share a number."""
-
-    def __init__(self) -> None:
-        self._count, self._open = 0, dict[tuple[int, ...], int]()
-
-    def of(self, spans: np.ndarray) -> np.ndarray:
-        numbers = np.arange(self._count, self._count + len(spans))
-        self._count += len(spans)
-        parts = np.flatnonzero(spans["flags"] & (CONTINUED | UNFINISHED))
-        for at, (_, _, lane, flags, *record) in zip(parts.tolist(), spans[parts].tolist(), strict=True):
-            if flags & CONTINUED:
-                numbers[at] = self._open.pop((lane, *record), numbers[at])
-            if flags & UNFINISHED:
-                self._open[lane, *record] = int(numbers[at])
-        if len(self._open) > 2 * OPEN_DOCUMENTS:  # one whose end was cut never closes
-            self._open = dict(list(self._open.items())[-OPEN_DOCUMENTS:])
-        return numbers
+# `text` is equal for the runs of one copy of a continuous text, and NaN for other documents.
+ENTRY = np.dtype(
+    [("position", "<f8"), ("text", "<f8"), ("length", "<u4"), ("lane", "<u2"), ("continued", "?")]
+)
 
 
 class Passes(NamedTuple):
     """How often a lane is passed over. The last pass takes the documents whose draw is below `part`."""
 
     seed: int
+    runs: dict[int, int]  # of each continuous text
     whole: int
-    part: float
+    part: float = 0
+    last_run: int = RUN_TOKENS  # the tokens taken of a run that ends the last pass
 
     @classmethod
-    def of(cls, seed: int, has: int, wanted: int, spans: Iterable[np.ndarray]) -> "Passes":
-        """Comes as near to `wanted` tokens as whole documents allow."""
-        whole, rest = divmod(wanted, has)
+    def of(
+        cls, seed: int, has: int, wanted: int, spans: Callable[[], Iterable[np.ndarray]], continuous: bool
+    ) -> "Passes":
+        """Comes as near to `wanted` tokens as whole documents and passages allow."""
+        (whole, rest), runs = divmod(wanted, has), dict[int, int]()
+        numbering = Numbering(runs)
+        for some in spans() if continuous else ():
+            numbering.of(some)
         if not rest:
-            return cls(seed, whole, 0)
-        tokens, numbering = np.zeros(BINS, np.int64), Numbering()
-        for some in spans:
-            draws = uniform(seed + whole, numbering.of(some))
-            np.add.at(tokens, (draws * BINS).astype(np.int64), some["length"].astype(np.int64))
+            return cls(seed, runs, whole)
+        tokens, has_run, numbering = np.zeros(BINS, np.int64), np.zeros(BINS, bool), Numbering(runs)
+        for some in spans():
+            bins = (numbering.of(some).draws(seed + whole) * BINS).astype(np.int64)
+            np.add.at(tokens, bins, some["length"].astype(np.int64))
+            has_run[bins[some["flags"] & PASSAGE != 0]] = True
         totals = bounds_of(tokens)
+        if has_run[(enough := int(np.searchsorted(totals, rest))) - 1]:
+            return cls(seed, runs, whole, enough / BINS, rest - int(totals[enough - 1]))
         # A lane with a weight gives at least one document.
         least = 0 if whole else int(np.searchsorted(totals, 1))
         nearest = max(least, int(np.argmin(np.abs(totals - rest))))
-        return cls(seed, whole, nearest / BINS)
+        return cls(seed, runs, whole, nearest / BINS)
 
-    def positions(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+    def positions(self, numbered: Numbered) -> Iterator[np.ndarray]:
         """Of each pass. A document at 1 or above is left out."""
         for epoch in range(self.whole + bool(self.part)):
-            yield (epoch + uniform(self.seed + epoch, numbers)) / (self.whole + self.part)
+            draws = numbered.draws(self.seed + epoch)
+            if epoch == self.whole:
+                draws[(draws >= self.part - 1 / BINS) & (numbered.offsets % RUN_TOKENS >= self.last_run)] = 1
+            yield (epoch + draws) / (self.whole + self.part)
 
 
 class Documents(NamedTuple):
@@ -99,21 +96,25 @@ class Shuffler:
         self._held, self._size = list[Documents](), 0
 
     def add(self, passes: Passes, lane: Iterable[tuple[Sequences, np.ndarray]]) -> None:
-        """Takes a lane's documents, with their spans."""
-        numbering = Numbering()
+        """Takes a lane's marked spans, and a sequence for each."""
+        numbering = Numbering(passes.runs)
         for sequences, spans in lane:
             entries, bounds = np.zeros(len(spans), ENTRY), bounds_of(sequences.lengths)
-            entries["length"], entries["continued"] = sequences.lengths, spans["flags"] & CONTINUED
-            entries["lane"] = np.array([self._names.index(name) for name in sequences.names])[sequences.lanes]
+            entries["length"], entries["lane"] = sequences.lengths, sequences.lanes
+            entries["continued"], numbered = spans["flags"] & (CONTINUED | FOLLOWS), numbering.of(spans)
+            passages = np.flatnonzero(spans["flags"] & PASSAGE)
+            entries["text"] = np.nan
             ids = sequences.ids.astype(self._stream.dtype)
             mask = np.ones(len(ids) * self._stream.masked, "u1") if sequences.mask is None else sequences.mask
-            for positions in passes.positions(numbering.of(spans)):
+            for epoch, positions in enumerate(passes.positions(numbered)):
                 copies, kept = Documents(entries.copy(), ids, mask), np.flatnonzero(positions < 1)
                 copies.entries["position"] = positions
+                copies.entries["text"][passages] = uniform(passes.seed + epoch, numbered.numbers[passages])
                 self._hold(copies if len(kept) == len(spans) else copies.take(kept, bounds))
 
     def shuffled(self) -> Iterator[Sequences]:
         self._spill()
+        text = np.nan
         for path in sorted(self._folder.iterdir()):
             bucket = Documents.joined(self._read(path))
             path.unlink()
@@ -124,17 +125,21 @@ class Shuffler:
             )
             entries = bucket.entries[order]
             opens = ~entries["continued"] | (np.diff(entries["position"], prepend=-1) > 0)
+            follows, text = np.diff(entries["text"], prepend=text) == 0, entries["text"][-1]
+            opens &= ~follows
             if self._stream.masked:
                 bucket.mask[bounds[order[~opens]]] = 1  # `packed` trains no span's first token
-            firsts = np.flatnonzero(opens)
+            firsts = np.append(0, np.flatnonzero(opens[1:]) + 1)
             lengths = np.add.reduceat(entries["length"], firsts, dtype=np.int64)
             cuts = np.flatnonzero(np.diff(np.cumsum(lengths + DOCUMENT_COST) // GIVEN_TOKENS)) + 1
             for own, parts in zip(
                 np.split(np.arange(len(firsts)), cuts), np.split(order, firsts[cuts]), strict=True
             ):
                 _, ids, mask = bucket.take(parts, bounds)
-                lanes = entries["lane"][firsts[own]]
-                yield Sequences(ids, mask if self._stream.masked else None, lengths[own], lanes, self._names)
+                lanes, continues = entries["lane"][firsts[own]], bool(follows[firsts[own[0]]])
+                yield Sequences(
+                    ids, mask if self._stream.masked else None, lengths[own], lanes, self._names, continues
+                )
 
     def _hold(self, documents: Documents) -> None:
         if len(documents.entries):

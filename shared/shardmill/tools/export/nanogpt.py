@@ -1,5 +1,6 @@
 """nanoGPT's `train.bin` and `val.bin`: uint16 ids, with no header."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ ASSUMED_VOCABULARY = 50_304
 
 class NanoGptWriter(Writer):
     mixed = True
-    masks = "`--to parquet` keeps the masks."
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
@@ -21,22 +21,25 @@ class NanoGptWriter(Writer):
         self._file = self._path.open("wb")
 
     @staticmethod
-    def check(tokenizer: TokenizerRecord) -> list[str]:
+    def check(tokenizer: TokenizerRecord) -> None:
         size = tokenizer.vocab_size
         if size > 1 << 16:
             raise ShardmillError(
                 f"nanoGPT reads uint16, and this tokenizer has {size:,} ids. `--to llmc` and `--to nanotron` "
                 "take that many."
             )
-        warning = f"nanoGPT assumes {ASSUMED_VOCABULARY:,} ids. Set its `vocab_size` to {size:,} or more."
-        return [warning] if size > ASSUMED_VOCABULARY else []
 
     def add(self, sequences: Sequences) -> None:
         self._file.write(np.ascontiguousarray(sequences.ids, "<u2").data)
 
     def finish(self) -> list[Path]:
         self.close()
-        return [self._path]
+        size = self.stream.tokenizer.vocab_size
+        if self.stream.split != "train" or size <= ASSUMED_VOCABULARY:
+            return [self._path]
+        # Only where it is needed, since nanoGPT's sample.py takes this file to mean a model of characters.
+        self.path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": size}, protocol=4))
+        return [self._path, self.path("meta.pkl")]
 
     def close(self) -> None:
         self._file.close()

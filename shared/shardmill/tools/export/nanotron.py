@@ -1,14 +1,20 @@
 """datatrove's tokenized files, which nanotron reads. It weights folders, so each stream has its own."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from shardmill.base.errors import ShardmillError
+from shardmill.release.index import TokenizerRecord
+from shardmill.tools.export.summary import Exported
 from shardmill.tools.export.writer import Sequences, Stream, Writer
 
 
 class NanotronWriter(Writer):
-    masks = "The masks are in the files named *.ds.loss, which a loader of your own can read."
+    splits_at_eos = True
+    loads_tokenizer = True
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
@@ -16,7 +22,24 @@ class NanotronWriter(Writer):
         endings = ["", ".index", *[".loss"] * stream.masked]
         self._files = {ending: self.path(self._name + ending).open("wb") for ending in endings}
 
+    @staticmethod
+    def check(tokenizer: TokenizerRecord) -> None:
+        if "|" in tokenizer.name or not tokenizer.name.isprintable():
+            raise ShardmillError(
+                "nanotron cannot read a tokenizer's name or path that has `|` or a control character. "
+                "Pass `--tokenizer-name`."
+            )
+
+    @staticmethod
+    def notes(tokenizer: TokenizerRecord, streams: list[Exported]) -> Iterator[str]:
+        if len(lanes := [s for s in streams if s.split == "train" and s.weight]) > 1:
+            folders = ", ".join(f"{s.set}/train/{s.name}" for s in lanes)
+            weights = ", ".join(f"{s.weight:.6f}" for s in lanes)
+            yield f"nanotron draws the lanes by weight: dataset_folder: [{folders}], dataset_weights: [{weights}]"
+
     def add(self, sequences: Sequences) -> None:
+        if sequences.continues:
+            self._files[".index"].seek(-8, os.SEEK_CUR)  # the last document has not ended
         self._files[""].write(np.ascontiguousarray(sequences.ids, self.stream.dtype).data)
         self._files[".index"].write((self._tokens + np.cumsum(sequences.lengths)).astype("<u8").data)
         if sequences.mask is not None:

@@ -1,13 +1,18 @@
 """Parquet with a row for each document, in the columns that Hugging Face's trainers take as pre-tokenized."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
 from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
+from shardmill.release.manifest import CARD_FILE
+from shardmill.tools.export.passages import RUN_TOKENS
+from shardmill.tools.export.summary import EXPORT_FILE, Exported
 from shardmill.tools.export.writer import Sequences, Stream, Writer
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
@@ -22,15 +27,51 @@ SCHEMA = pa.schema(
 )
 GROUP_TOKENS = 1 << 21
 FILE_TOKENS = 1 << 27
+CARD = f"""
+Tokenized documents, one in each row, exported by Shardmill. `labels` has {IGNORED} where a token is not trained.
+`{EXPORT_FILE}` names the tokenizer and counts the tokens.
+"""
 
 
 class ParquetWriter(Writer):
+    joins_sequences = False
+    reads_masks = True
+
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
         self._paths: list[Path] = []
         self._file: pq.ParquetWriter | None = None
         self._group: list[pa.RecordBatch] = []
         self._in_group = self._in_file = 0
+
+    @staticmethod
+    def describe(folder: Path, streams: list[Exported]) -> None:
+        """Without a card, `datasets` guesses the splits from the names of sets, lanes and folders."""
+        configs = [
+            {
+                "config_name": name,
+                "data_files": [
+                    {"split": split, "path": f"{name}/{split}/*.parquet"}
+                    for split in sorted({each.split for each in streams if each.set == name})
+                ],
+            }
+            for name in dict.fromkeys(each.set for each in streams)
+        ]
+        header = yaml.safe_dump({"configs": configs}, sort_keys=False)
+        (folder / CARD_FILE).write_text(f"---\n{header}---\n{CARD}", "utf-8")
+
+    def adapt(self, documents: Iterable[Sequences]) -> Iterator[Sequences]:
+        """A row cannot be added to, so each waits for its rest. A very long text goes on in the next row."""
+        held = None
+        for each in documents:
+            if held and each.continues and held.lengths[-1] < RUN_TOKENS:
+                held = _joined(held, each)
+                continue
+            if held:
+                yield held
+            held = each._replace(continues=False)
+        if held:
+            yield held
 
     def add(self, sequences: Sequences) -> None:
         if len(sequences.ids) >= 1 << 31:
@@ -74,3 +115,11 @@ class ParquetWriter(Writer):
         self._group, self._in_file, self._in_group = [], self._in_file + self._in_group, 0
         if self._in_file >= FILE_TOKENS:
             self.close()
+
+
+def _joined(first: Sequences, rest: Sequences) -> Sequences:
+    lengths = np.concatenate([first.lengths[:-1], rest.lengths])
+    lengths[len(first.lengths) - 1] += first.lengths[-1]
+    mask = None if first.mask is None or rest.mask is None else np.concatenate([first.mask, rest.mask])
+    lanes = np.concatenate([first.lanes[:-1], rest.lanes])
+    return Sequences(np.concatenate([first.ids, rest.ids]), mask, lengths, lanes, first.names)

@@ -1,11 +1,13 @@
 """What an export format must provide."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from shardmill.release.index import Split, TokenizerRecord
+from shardmill.tools.export.summary import Exported
 
 
 class Stream(NamedTuple):
@@ -27,7 +29,8 @@ class Sequences(NamedTuple):
     mask: np.ndarray | None  # None where every token is trained
     lengths: np.ndarray
     lanes: np.ndarray  # for each document, an index into `names`
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # the set's lanes
+    continues: bool = False  # the first one is the rest of the last one that came before
 
 
 class Writer:
@@ -35,16 +38,33 @@ class Writer:
 
     # Whether the trainer reads one stream, so that the export must mix the lanes.
     mixed: ClassVar[bool] = False
-    # Where the trainer takes no mask: what becomes of the masks, for the warning on chat lanes.
-    masks: ClassVar[str | None] = None
+    # Whether it runs sequences together and cuts its own windows. Those that do not take no weights either.
+    joins_sequences: ClassVar[bool] = True
+    reads_masks: ClassVar[bool] = False
+    # Whether it can find documents by their EOS, to keep them from attending to each other.
+    splits_at_eos: ClassVar[bool] = False
+    # Whether it loads the tokenizer by the name that the stream gives.
+    loads_tokenizer: ClassVar[bool] = False
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         self.folder, self.stream = folder, stream
 
     @staticmethod
-    def check(tokenizer: TokenizerRecord) -> list[str]:
-        """Refuses a tokenizer that the format cannot hold, and returns warnings."""
-        return []
+    def check(tokenizer: TokenizerRecord) -> None:
+        """Refuses a tokenizer that the format cannot hold."""
+
+    @staticmethod
+    def notes(tokenizer: TokenizerRecord, streams: list[Exported]) -> Iterable[str]:
+        """What the trainer must be told about one set."""
+        return ()
+
+    @staticmethod
+    def describe(folder: Path, streams: list[Exported]) -> None:
+        """Writes the files that cover the whole export."""
+
+    def adapt(self, documents: Iterable[Sequences]) -> Iterator[Sequences]:
+        """The sequences that `add` is given."""
+        yield from documents
 
     def path(self, name: str) -> Path:
         """Makes the folder that it is in."""
