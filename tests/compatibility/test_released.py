@@ -25,7 +25,9 @@ class Frozen:
         return {name: data for name, data in snapshot(self.out).items() if name.endswith(DATA)}
 
     def command(self, line):
-        return self.cli(*line.split())
+        # The upgrade step in CHANGELOG.md, for a chat lane that goes to Megatron.
+        flags = ["--train-on-prompts", "--split-at-eos"] if "--to megatron" in line else []
+        return self.cli(*line.split(), *flags)
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)

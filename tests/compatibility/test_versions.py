@@ -11,7 +11,7 @@ from shardmill.sources.pieces import READING_VERSION
 from tests.support import chats, texts
 
 KNOWN = {
-    "versions": [2, 4, 2, 1, 2],
+    "versions": [2, 5, 2, 1, 2],
     "flat": ["af710ede", "69a806c6", "b62ced07", "5e57154b"],
     "packed": ["f99dfa74"],
     "rows": ["7c5ee790"],

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shardmill.base.errors import ShardmillError
+from shardmill.layouts.assembly import assemble_public
 from tests.filters.pages import QUESTION, SHORT, dropped, page, words
 from tests.support import snapshot, texts
 
@@ -184,3 +185,40 @@ def test_a_held_out_text_that_is_too_short_to_match_is_counted(project):
     (notice,) = project.build().index.notices()
     assert "1 of 3 texts are not searched for" in notice
     assert project.documents("s") == [three]
+
+
+def test_why_needs_only_the_release(project, shardmill, monkeypatch):
+    records = [
+        {"text": "kept " * 9},
+        {"text": "tiny"},
+        {"text": "kept " * 9},
+        {"text": "closed " * 9, "open": False},
+    ]
+    lanes = {"s": {"dedup": "exact", "filters": [{"length": {"min_chars": 9}}], "where": {"open": [None]}}}
+    project.recipe({"s": project.jsonl("s.jsonl", records)}, lanes=lanes)
+    project.build()
+    for folder in (".shardmill", "tokenizer"):
+        shutil.rmtree(project.folder / folder)
+    (project.folder / "s.jsonl").unlink()
+    monkeypatch.delattr("shardmill.tools.why.ReleasePlanner")
+    for target in ("recipe.yaml", "out/demo"):
+        answers = [shardmill.json("why", target, f"s.jsonl:{line}") for line in (1, 2, 3, 4)]
+        assert [(each["reason"], each["tokens"], each["value"], each["twin"]) for each in answers] == [
+            (None, 46, None, None),
+            ("length_min_chars", None, 4, None),
+            ("duplicate", None, None, "s.jsonl, line 1"),
+            ("where_open", None, None, None),
+        ]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_public_copy_has_fates_unless_a_record_was_removed(project, shardmill, private):
+    project.recipe({"s": project.jsonl("s.jsonl", texts(20))})
+    project.build()
+    if private:
+        shardmill("remove", "recipe.yaml", "s.jsonl:3")
+        project.build()
+    assemble_public(project.out, copy := project.folder / "copy")
+    assert (project.out / "fates/main/s.fates").exists()
+    assert (copy / "fates").exists() != private
+    assert shardmill.json("verify", copy)["passed"]

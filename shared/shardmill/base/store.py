@@ -49,9 +49,7 @@ class PieceAccount:
     # A part of the records that nothing read, as dotted keys without list positions -> the records that have
     # it, and those of them in which it deserves a warning.
     unread: dict[str, list[int]] = field(default_factory=dict)
-    first_rows: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # a few of the rows dropped for each reason
+    rejected: dict[str, list[int]] = field(default_factory=dict)  # the rows dropped for each reason
     extra_parts: int = 0  # documents beyond the first, of conversations that became several
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shardmill.base.digests import digest
@@ -14,6 +14,7 @@ from shardmill.base.history import carried_over
 from shardmill.base.lock import Lock, PinnedLane, PinnedSet
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
+from shardmill.lanes.fates import FatesRecord, Twins, write_fates
 from shardmill.lanes.held_out import HeldOutMatcher, make_matcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
@@ -57,6 +58,8 @@ class ReleasePlanner:
         self.plannings: dict[str, Planning] = {}
         self.selections: dict[str, Selection] = {}
         self._placed: dict[str, Placed] = {}
+        # By set and lane, then by file and piece: the shards that draw on it.
+        self._shards: dict[tuple[str, str], dict[tuple[int, int], list[int]]] = {}
         self._layouts = {name: LAYOUTS[spec.layout](name, spec) for name, spec in self.recipe.sets.items()}
         outlines = {name: PinnedSet(**self._outline(name)) for name in self._layouts}
         self._previous = carried_over(inputs.lock, inputs.new_lock(outlines, {})) if inputs.lock.sets else {}
@@ -107,6 +110,8 @@ class ReleasePlanner:
                 self.inputs,
             )
             self._placed[name] = placed = self._layouts[name].plan(planning, selection, linkable)
+            for lane, account in placed.accounts.items():
+                planning.lanes[lane].account.merge(account)
             linkable = placed.linkable | linkable
             for note in placed.notes:
                 self.inputs.notices.add(note.subject, note.kind, note.text, note.quiet)
@@ -115,6 +120,40 @@ class ReleasePlanner:
     def lock(self) -> Lock:
         sets = {name: self._pinned(name) for name in self._layouts}
         return self.inputs.new_lock(sets, {name: matcher.blob for name, matcher in self.matchers.items()})
+
+    def lane(self, name: str, lane: str) -> Lane:
+        """The lane as the set `name` has it. For a link, that is its target in an earlier set."""
+        return self.plannings[self._home(name, lane)].lanes[self.recipe.target(lane)]
+
+    def write_fates(self, folder: Path) -> dict[tuple[str, str], tuple[FatesRecord, str]]:
+        """Writes a file for each set and lane, as far as they were planned. Returns its entry and SHA-256."""
+        picks = [
+            pick for each in self.selections.values() for own in each.validation.values() for pick in own
+        ]
+        twins = {
+            name: Twins([part for lane in planning.lanes.values() for part in lane.parts], picks)
+            for name, planning in self.plannings.items()
+        }
+        written = {}
+        for name, lane in ((name, lane) for name, each in self.plannings.items() for lane in each.weights):
+            file, unplaced = (
+                f"fates/{name}/{lane}.fates",
+                self._placed.get(name, Placed()).unplaced.get(lane, {}),
+            )
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            parts, shards = self.lane(name, lane).parts, self._shards.get((name, lane), {})
+            written[name, lane] = write_fates(
+                folder / file, file, parts, twins[self._home(name, lane)], shards, unplaced
+            )
+        return written
+
+    def _emit(self, emit: Emit, name: str, unit: Unit, placement: Placement) -> None:
+        for (index, _), sources in zip(placement.shards, unit.sources(), strict=False):
+            for lane, file, piece in sources:
+                self._shards.setdefault((name, placement.lanes[lane]), {}).setdefault(
+                    (file, piece), []
+                ).append(index)
+        emit(name, unit, placement)
 
     def _pinned(self, name: str) -> PinnedSet:
         previous, selection, placed = self.plannings[name].previous, self.selections[name], self._placed[name]
@@ -203,7 +242,7 @@ class ReleasePlanner:
             weights=weights,
             previous=self._previous.get(name, PinnedSet()),
             workers=self._workers,
-            emit=functools.partial(emit, name),
+            emit=functools.partial(self._emit, emit, name),
         )
         _check_id_width(name, layout.spec, self.inputs)
         layout.prepare(planning)
@@ -259,7 +298,7 @@ class ReleasePlanner:
     def _record(self, name: str) -> SetRecord:
         planning, placed, lanes = self.plannings[name], self._placed[name], {}
         for lane_name, weight in planning.weights.items():
-            lane = self.plannings[self._home(name, lane_name)].lanes[self.recipe.target(lane_name)]
+            lane = self.lane(name, lane_name)
             jobs = lane.jobs
             lanes[lane_name] = LaneRecord(
                 kind=lane.kind,

@@ -35,7 +35,7 @@ from shardmill.checks.fidelity import Sources
 from shardmill.checks.release import SetReport, check_release, check_shards
 from shardmill.checks.reports import ReportCache
 from shardmill.lanes.inputs import Inputs
-from shardmill.layouts.assembly import DataFile, assemble
+from shardmill.layouts.assembly import DataFile, add_files, finish
 from shardmill.recipe.model import Recipe
 from shardmill.release.findings import Verdict
 from shardmill.release.index import INDEX_FILE, Comparison, Index, SetRecord, ShardContents, ShardRecord
@@ -131,7 +131,8 @@ def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: Sha
     staged, before = scratch_name(context.release), release_digest(context.release)
     try:
         context.progress.stage("Checking")
-        index, verdict = _stage(staged, context, inputs, workers, index, lock, units, others)
+        index, fates = _with_fates(index, planner, staged)
+        index, verdict = _stage(staged, context, inputs, workers, index, lock, units, others, fates)
         if verdict.passed:
             refresh.install(staged, gate, changes)
     finally:
@@ -151,6 +152,19 @@ def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: Sha
     )
 
 
+def _with_fates(index: Index, planner: ReleasePlanner, staged: Path) -> tuple[Index, dict[str, DataFile]]:
+    written = planner.write_fates(staged)
+    sets = {
+        name: record.but(
+            lanes={lane: each.but(fates=written[name, lane][0]) for lane, each in record.lanes.items()}
+        )
+        for name, record in index.sets.items()
+    }
+    return index.but(sets=sets), {
+        entry.file: DataFile(staged / entry.file, sha) for entry, sha in written.values()
+    }
+
+
 def _stage(
     staged: Path,
     context: BuildContext,
@@ -160,17 +174,15 @@ def _stage(
     lock: Lock,
     units: ShardCache,
     others: dict[str, bytes],
+    fates: dict[str, DataFile],
 ) -> tuple[Index, Verdict]:
-    """Lays out the release and checks it. It is assembled twice: hashes and comparisons come with the checks."""
-    data, recipe = units.files(), (RECIPE_FILE, ResolvedRecipe.of(context.recipe).to_json())
+    """Lays out the release and checks it. The data files are hashed while the shards' checks run."""
+    data = units.files()
     # Asked before any new link is made, since a link changes a file's ctime.
     untouched = _same_files(data, context.release) if _passed_check(context) else set()
-    assemble(
-        staged,
-        index,
-        lock,
-        [*others.items(), recipe, *((name, DataFile(path, "")) for name, path in data.items())],
-    )
+    files: list[tuple[str, DataFile | bytes]] = [*others.items(), *fates.items(), (LOCK_FILE, lock.to_json())]
+    files += [(RECIPE_FILE, ResolvedRecipe.of(context.recipe).to_json())]
+    hashes = add_files(staged, files + [(name, DataFile(path, "")) for name, path in data.items()])
     linked = _same_files(data, staged)  # all, unless the store is on another disk
     sources = Sources.of(inputs, staged / LOCK_FILE)
     contents = digest(sources.digest, {name: bytes_digest(content) for name, content in others.items()})
@@ -180,8 +192,7 @@ def _stage(
         index = index.but(
             sets={name: _compared(record, reports[name]) for name, record in index.sets.items()}
         )
-        files = {name: DataFile(staged / name, sha256) for name, sha256 in units.hashes().items()}
-        assemble(staged, index, lock, [*others.items(), recipe, *files.items()])
+        finish(staged, index, lock, hashes | units.hashes())
         verdict = check_release(staged, workers, reports, linked & (untouched | units.fresh_files()))
     if verdict.passed:
         cache.discard_others()

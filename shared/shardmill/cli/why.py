@@ -1,17 +1,20 @@
 """`shardmill why`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shardmill.base.errors import ShardmillError
 from shardmill.base.terminal import TerminalProgress, show, show_json, show_parts
 from shardmill.building.context import Settings
-from shardmill.cli import JsonOption, RecipeArgument, WorkersOption
+from shardmill.cli import JsonOption, WorkersOption
 from shardmill.recipe.load import load_recipe
 from shardmill.release.findings import shard_name
+from shardmill.release.index import INDEX_FILE
 from shardmill.tools.inspect.funnel import measured, shortened
-from shardmill.tools.why import Fate, explain
+from shardmill.tools.why import Fate, explain, explain_release
 
 MEANINGS = {
     "not_read": "The lane reached its cap, or the set had enough, before this part of the file.",
@@ -28,7 +31,7 @@ MEANINGS = {
 
 
 def why(
-    recipe: RecipeArgument,
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a release's folder.")],
     record: Annotated[
         str, typer.Argument(metavar="FILE:LINE", help="A source's file, and a line or row from 1.")
     ],
@@ -38,9 +41,17 @@ def why(
     """Say where a record went: its shard and offset, or what dropped it."""
     progress = TerminalProgress()
     try:
-        answer = explain(load_recipe(recipe), record, Settings(workers=workers), progress)
+        if (Path(recipe) / INDEX_FILE).is_file():
+            answer = explain_release(Path(recipe), record)
+        else:
+            answer = explain(load_recipe(recipe), record, Settings(workers=workers), progress)
     finally:
         progress.clear()
+    if answer is None:
+        raise ShardmillError(
+            f"The release alone does not tell what became of {record}. Check the file's name and the line, or "
+            "give the recipe, whose sources can be read."
+        )
     if as_json:
         fates = [_as_json(fate) for fate in answer.fates]
         show_json({**fates[0], "current": answer.current, "lanes": fates})

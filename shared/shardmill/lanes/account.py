@@ -104,6 +104,14 @@ class OpenAccount:
         self.documents -= documents
         self.tokens -= tokens
 
+    def merge(self, placed: "OpenAccount") -> None:
+        """Adds what a layout cut, repeated or left out."""
+        self.repeated += placed.repeated
+        self.documents += placed.documents
+        self.tokens += placed.tokens
+        self.dropped.update(placed.dropped)
+        self.cut.update(placed.cut)
+
     def repeat(self, lengths: np.ndarray) -> None:
         self.repeated += len(lengths)
         self.documents += len(lengths)

@@ -11,7 +11,6 @@ from xxhash import xxh3_64_intdigest
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
-from shardmill.lanes.funnel import EXAMPLES_PER_REASON
 from shardmill.lanes.job import Job
 from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, value_at
 from shardmill.lanes.sampling import RecordSample
@@ -30,7 +29,7 @@ class PieceContents:
     ) -> None:
         """Reads all of the piece, or only `rows`."""
         self._job, self._piece, self.account = job, piece, OpenPieceAccount()
-        self.first_rows: dict[str, list[int]] = {}
+        self.rejected: dict[str, list[int]] = {}
         self._spoken: dict[int, str] = {}
         self.passages: dict[int, Passage] = {}  # by row, as they were read
         select, entry_of = selector(job, self.account.flagged), entry_maker(job, self.account)
@@ -56,8 +55,7 @@ class PieceContents:
 
     def reject(self, row: int, rejected: Rejected) -> None:
         self.account.reject(row, rejected)
-        if self.account.dropped[rejected.reason] <= EXAMPLES_PER_REASON:
-            self.first_rows.setdefault(rejected.reason, []).append(row)
+        self.rejected.setdefault(rejected.reason, []).append(row)
 
     def keep(self, rows: Collection[int]) -> None:
         """Leaves the entries that became documents."""

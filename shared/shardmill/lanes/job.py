@@ -15,7 +15,7 @@ from shardmill.sources.pieces import READING_VERSION
 from shardmill.tokenizing.files import TokenizerFiles
 
 # Raise this when the same record and options give other tokens, so that stored pieces are not reused.
-TOKENS_VERSION = 4
+TOKENS_VERSION = 5
 HASHES = "hashes-1"
 NO_FILTERS = Chain()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.base.documents import Documents
+from shardmill.base.errors import DamagedStore
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes
@@ -56,10 +57,22 @@ class Detail(NamedTuple):
     twin: Place | None = None
 
 
+# `Detail` as it is stored, with the record's row. NaN and `NO_TWIN` stand for none.
+CAUSE = np.dtype([("row", "<u4"), ("value", "<f4"), ("limit", "<f8"), ("label", "S8"), ("twin", "<u4", (3,))])
+NO_TWIN = 0xFFFFFFFF
+
+
+def detail_of(cause: np.void) -> Detail:
+    value, limit = (None if np.isnan(cause[key]) else float(cause[key]) for key in ("value", "limit"))
+    file, piece, row = cause["twin"].tolist()
+    twin = None if file == NO_TWIN else (file, piece, row)
+    return Detail(value and float(f"{value:.6g}"), limit, cause["label"].decode() or None, twin)
+
+
 class Drop(NamedTuple):
     reason: str
     indexes: np.ndarray
-    detail: Callable[[int], Detail] | None  # of the document at an index
+    causes: Callable[[], np.ndarray] | None  # one for each record. They are read when needed, to save memory
 
 
 @dataclass
@@ -78,11 +91,27 @@ class LanePiece:
     fit: Fit | None = None
     removed: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
     drops: list[Drop] = field(default_factory=list)
-    unwritten: dict[int, str] = field(default_factory=dict)  # why, for some that the layout counts itself
 
     @property
     def table(self) -> np.ndarray:
         return self.tables.get(self.key)
+
+    @property
+    def rejected(self) -> dict[str, list[int]]:
+        """The ascending rows of the records that never became documents, by reason."""
+        if (head := self.store.head(self.key)) is None:
+            raise DamagedStore("A piece is missing from the store. Build again to remake it.")
+        return head[0].rejected
+
+    def blank_causes(self, indexes: np.ndarray) -> np.ndarray:
+        causes = np.zeros(len(indexes), CAUSE)
+        causes["row"], causes["value"], causes["limit"], causes["twin"] = (
+            self.table["row"][indexes],
+            np.nan,
+            np.nan,
+            NO_TWIN,
+        )
+        return causes
 
     def groups(self) -> np.ndarray | None:
         """The hash of each document's `group_by` value."""
@@ -111,9 +140,9 @@ class LanePiece:
     def still_in(self, indexes: np.ndarray) -> np.ndarray:
         return indexes[~np.isin(indexes, self.removed)] if len(self.removed) else indexes
 
-    def drop(self, indexes: np.ndarray, reason: str, detail: Callable[[int], Detail] | None = None) -> None:
+    def drop(self, indexes: np.ndarray, reason: str, causes: Callable[[], np.ndarray] | None = None) -> None:
         if len(indexes):
-            self.drops.append(Drop(reason, indexes.astype(np.uint32), detail))
+            self.drops.append(Drop(reason, indexes.astype(np.uint32), causes))
             self.set_aside(indexes)
             self.account.drop(self.table["length"][indexes], reason)
 

@@ -94,7 +94,8 @@ def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> tuple[PieceCont
     contents.account.flagged.update(encoded.flagged)
     table = _table(encoded, entries)
     account = contents.account.close(piece.rows, contents.records)
-    account = replace(account, first_rows=contents.first_rows, extra_parts=len(table) - len(contents.entries))
+    rows = {reason: sorted(own) for reason, own in contents.rejected.items()}
+    account = replace(account, rejected=rows, extra_parts=len(table) - len(contents.entries))
     sample.save(key, store)
     store.put_piece(key, account, Documents(encoded.ids, encoded.mask, table))
     return contents, table

@@ -7,7 +7,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
-from shardmill.lanes.parts import Detail, LanePiece
+from shardmill.lanes.parts import LanePiece, detail_of
 from shardmill.lanes.piece import set_threshold
 from shardmill.recipe.filters import near_threshold
 from shardmill.sources.files import LocalFile
@@ -61,22 +60,21 @@ class NearDuplicates:
                 reasons[(matches["piece"] == number) & np.isin(matches["twin"], gone)] = NEAR_REMOVED
         for reason in np.unique(reasons).tolist():
             documents = _whole_records(part, matches["document"][reasons == reason])
-            part.drop(documents, reason, partial(self._detail, part, matches))
+            part.drop(documents, reason, partial(self._causes, part, matches[reasons == reason]))
 
-    def _detail(self, part: LanePiece, matches: np.ndarray, index: int) -> Detail:
-        _, number, twin, similarity = _of_record(part, matches, index)
-        return Detail(_short(similarity), self._threshold, twin=self._parts[number].place(twin))
+    def _causes(self, part: LanePiece, matches: np.ndarray) -> np.ndarray:
+        causes = part.blank_causes(matches["document"])
+        causes["value"], causes["limit"] = matches["similarity"], self._threshold
+        for number in np.unique(matches["piece"]).tolist():
+            other, own = self._parts[number], matches["piece"] == number
+            causes["twin"][own, :2] = other.file, other.piece
+            causes["twin"][own, 2] = other.table["row"][matches["twin"][own]]
+        return causes
 
 
 def _whole_records(part: LanePiece, indexes: np.ndarray) -> np.ndarray:
     """A conversation may be several documents, and a rule that drops one drops them all."""
     return part.still_in(with_other_parts(part.table["row"], indexes)) if len(indexes) else indexes
-
-
-def _of_record(part: LanePiece, results: np.ndarray, index: int) -> tuple[Any, ...]:
-    """The verdict or match on the record that a document is part of."""
-    rows = part.table["row"]
-    return results[rows[results["document"]] == rows[index]][0].tolist()
 
 
 def _removed(part: LanePiece) -> np.ndarray:
@@ -99,10 +97,6 @@ def removed_signatures(lane: str, inputs: Inputs) -> Signatures | None:
     return Signatures(signatures, threshold) if signatures and threshold else None
 
 
-def _short(value: float) -> float | None:
-    return None if np.isnan(value) else float(f"{value:.6g}")
-
-
 class Screening:
     def __init__(self, lane: str, filters: Chain, matchers: Sequence[HeldOutMatcher], inputs: Inputs) -> None:
         self._lane, self._filters, self._matchers, self._inputs = lane, filters, matchers, inputs
@@ -119,7 +113,7 @@ class Screening:
         self._unread_counts: Counter[str] = Counter()
 
     def apply(self, part: LanePiece, summary: PieceAccount) -> None:
-        for reason, rows in summary.first_rows.items():
+        for reason, rows in summary.rejected.items():
             for row in rows[: max(0, EXAMPLES_PER_REASON - self._unread_counts[reason])]:
                 self._unread.append(DroppedExample(reason=reason, place=(part.file, part.piece, row)))
                 self._unread_counts[reason] += 1
@@ -181,15 +175,18 @@ class Screening:
         self._rules.update(verdicts.rules)
         for number, rule in enumerate(verdicts.rules):
             failing = _whole_records(part, verdicts.dropped["document"][verdicts.dropped["rule"] == number])
-            part.drop(failing, rule.reason, partial(self._verdict, part))
+            part.drop(failing, rule.reason, partial(self._causes, part, number))
         if self._judged >= JUDGED_ENOUGH:
             self.report(part.account.dropped)
 
-    def _verdict(self, part: LanePiece, index: int) -> Detail:
+    def _causes(self, part: LanePiece, rule: int) -> np.ndarray:
         dropped, rules, *_ = self._filters.verdicts(part.key, part.store)
-        _, rule, value, label = _of_record(part, dropped, index)
-        limit = rules[rule].limit
-        return Detail(None if limit is None else _short(value), limit, label.decode() or None)
+        dropped = dropped[dropped["rule"] == rule]
+        causes = part.blank_causes(dropped["document"])
+        causes["label"] = dropped["label"]
+        if rules[rule].limit is not None:
+            causes["value"], causes["limit"] = dropped["value"], rules[rule].limit
+        return causes
 
     def _note_origins(self, examples: Sequence[DroppedExample], jobs: Mapping[str, Job]) -> None:
         """Tells `inspect` where the examples' files are. That must not be in the release, so it is in the store."""
@@ -218,13 +215,12 @@ def _examples(parts: Sequence[LanePiece]) -> Iterator[DroppedExample]:
     """The first few for each reason. What was removed is never pointed out."""
     counts: Counter[str] = Counter({REMOVED: EXAMPLES_PER_REASON, NEAR_REMOVED: EXAMPLES_PER_REASON})
     for part in parts:
-        for reason, indexes, detail in part.drops:
+        for reason, indexes, causes in part.drops:
             if counts[reason] < EXAMPLES_PER_REASON:
-                indexes = indexes[np.unique(part.table["row"][indexes], return_index=True)[1]]
-            for index in indexes[: EXAMPLES_PER_REASON - counts[reason]].tolist():
-                counts[reason] += 1
-                yield DroppedExample(
-                    reason=reason,
-                    place=part.place(index),
-                    **(detail(index) if detail else Detail())._asdict(),
-                )
+                found = causes() if causes else part.blank_causes(indexes)
+                for row in np.unique(part.table["row"][indexes])[
+                    : EXAMPLES_PER_REASON - counts[reason]
+                ].tolist():
+                    counts[reason] += 1
+                    detail = detail_of(found[found["row"] == row][0])._asdict()
+                    yield DroppedExample(reason=reason, place=(part.file, part.piece, row), **detail)

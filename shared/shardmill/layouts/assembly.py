@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from shardmill.layouts import layout_of
 from shardmill.layouts.card import card, is_unedited
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, manifest_bytes, read_manifest
-from shardmill.release.public import is_public_recipe, public_index, public_lock
+from shardmill.release.public import is_public_recipe, lanes_of, public_index, public_lock
 from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe
 
 
@@ -24,15 +24,34 @@ class DataFile(NamedTuple):
     sha256: str
 
 
-def assemble(folder: Path, index: Index, lock: Lock, files: Sequence[tuple[str, DataFile | bytes]]) -> None:
-    made = _made_from(index, lock)
-    names = Counter([*(name for name, _ in files), *made, *UNLISTED])
+def add_files(
+    folder: Path, files: Sequence[tuple[str, DataFile | bytes]], present: Collection[str] = ()
+) -> dict[str, str]:
+    """Links or writes them beside those that are `present`. Returns their hashes."""
+    names = Counter([*(name for name, _ in files), *present, *UNLISTED])
     names.update({str(parent) for name in names for parent in PurePosixPath(name).parents})
     if clash := [name for name, count in names.items() if count > 1]:
         raise ShardmillError(
             f"Two files of the release would both be {min(clash)}. Choose another `copy_to` or `folder`."
         )
-    _write(folder, [*files, *made.items()], card(index).encode())
+    hashes = {}
+    for name, content in files:
+        if isinstance(content, DataFile):
+            link_or_copy(content.path, folder / name)
+            hashes[name] = content.sha256
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+            hashes[name] = hashlib.sha256(content).hexdigest()
+    return hashes
+
+
+def finish(folder: Path, index: Index, lock: Lock, hashes: dict[str, str]) -> None:
+    """Adds what describes the files: the index, the layouts' manifests, the card, and the list of all hashes."""
+    made = [(INDEX_FILE, index.to_json())]
+    for record in index.sets.values():
+        made += layout_of(record).manifests(index, record, lock).items()
+    _seal(folder, hashes | add_files(folder, made, hashes), card(index).encode())
 
 
 def assemble_public(release: Path, folder: Path) -> None:
@@ -62,7 +81,7 @@ def assemble_public(release: Path, folder: Path) -> None:
         private.add(RECIPE_FILE)
     kept = {name: DataFile(release / name, sha) for name, sha in listed.items() if name not in private}
     files: dict[str, DataFile | bytes] = {**kept, **made}
-    _write(folder, files.items(), text)
+    _seal(folder, add_files(folder, list(files.items())), text)
 
 
 def _in_own_format(stored: Stored) -> bytes:
@@ -74,25 +93,9 @@ def _altered(name: str) -> ShardmillError:
     return ShardmillError(f"{name} was altered after the build. Build again, then publish.")
 
 
-def _write(folder: Path, files: Iterable[tuple[str, DataFile | bytes]], text: bytes) -> None:
-    hashes = {}
-    for name, content in files:
-        if isinstance(content, DataFile):
-            link_or_copy(content.path, folder / name)
-            hashes[name] = content.sha256
-        else:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-            hashes[name] = hashlib.sha256(content).hexdigest()
+def _seal(folder: Path, hashes: dict[str, str], text: bytes) -> None:
     (folder / CARD_FILE).write_bytes(text)
     (folder / MANIFEST_FILE).write_bytes(manifest_bytes(hashes))
-
-
-def _made_from(index: Index, lock: Lock) -> dict[str, bytes]:
-    made = {INDEX_FILE: index.to_json(), LOCK_FILE: lock.to_json()}
-    for record in index.sets.values():
-        made |= layout_of(record).manifests(index, record, lock)
-    return made
 
 
 def _files(index: Index) -> set[str | None]:
@@ -100,5 +103,6 @@ def _files(index: Index) -> set[str | None]:
     shards = (shard for record in index.sets.values() for shard in record.shards)
     return {
         *(path for shard in shards for path in shard.files.values()),
+        *(lane.fates.file for _, lane in lanes_of(index) if lane.fates),
         *(source.copy_to for source in index.sources.values()),
     }

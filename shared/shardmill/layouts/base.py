@@ -9,6 +9,7 @@ from shardmill.base.lock import Lock, PinnedSet
 from shardmill.base.notices import Notice
 from shardmill.base.store import Store
 from shardmill.base.workers import Workers
+from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.shards import Block, Placement, Unit
@@ -40,6 +41,10 @@ class Placed:
     shards: dict[str, int] = field(default_factory=dict)  # for the lock, as is `horizons`
     horizons: dict[str, tuple[int, ...]] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)  # that follow from the sizes, with no `mix`
+    # By lane: what to add to its account, for documents that were cut, repeated or left out.
+    accounts: dict[str, OpenAccount] = field(default_factory=dict)
+    # By lane, then by file and piece: why it left out a document, where that is not `Layout.unplaced`.
+    unplaced: dict[str, dict[tuple[int, int], dict[int, str]]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)  # for the index
     notes: tuple[Notice, ...] = ()
     linkable: dict[str, Any] = field(
@@ -70,6 +75,7 @@ class Layout(Generic[Spec]):
     # Whether lanes stay apart, in their files and in exports, for the trainer to draw by weight.
     mixed_by_trainer: ClassVar[bool] = False
     pieces_at_a_time: ClassVar[int] = 1  # that it takes of a lane
+    unplaced: ClassVar[str] = "not_needed"  # why a selected document may be in no shard
     # The checks that have a meaning for one shard.
     shard_checks: ClassVar[tuple[Check, ...]] = ("token_counts", "mask_validity", "hash_integrity")
 
@@ -89,7 +95,7 @@ class Layout(Generic[Spec]):
         """Refuses a tokenizer or a kind of lane that does not fit, and sets each lane's `wanted`."""
 
     def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
-        """Emits the set's units, and counts in each lane's account whatever it does not write."""
+        """Emits the set's units. It sees the documents' lengths, and changes nothing that it is given."""
         raise NotImplementedError
 
     def details(self, record: SetRecord) -> dict[str, Any]:

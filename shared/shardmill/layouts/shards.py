@@ -160,6 +160,10 @@ class Unit:
         """Covers everything that decides the bytes, the layout's own version included."""
         raise NotImplementedError
 
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        """For each of its shards, the lane's number, file and piece of each piece that it draws on."""
+        raise NotImplementedError
+
     def write(self, store: Store, output: Output) -> list[ShardContents]:
         """Writes one file for each role, and returns what each of its shards holds."""
         raise NotImplementedError

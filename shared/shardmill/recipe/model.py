@@ -64,7 +64,7 @@ class Recipe(Model):
         return list(dict.fromkeys(self.target(lane) for spec in self.sets.values() for lane in spec.weights))
 
 
-RESERVED_FOLDERS = ("tokenizer", "documents", "held_out")
+RESERVED_FOLDERS = ("tokenizer", "documents", "held_out", "fates")
 
 
 def with_default_lanes(recipe: Recipe) -> Recipe:

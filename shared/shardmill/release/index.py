@@ -13,6 +13,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, Stored
 from shardmill.base.notices import Notice
 from shardmill.lanes.account import LaneAccount
+from shardmill.lanes.fates import FatesRecord
 from shardmill.lanes.funnel import Funnel
 from shardmill.reader.files import LARGEST_JSON
 from shardmill.reader.opening import FORMAT
@@ -99,6 +100,7 @@ class LaneRecord(Model):
     mask_rules: MaskRules | None = None
     account: LaneAccount
     funnel: Funnel = Funnel()
+    fates: FatesRecord | None = None  # a published copy lacks them if the release has private parts
     compared: Comparison | None = None
 
 

@@ -50,6 +50,8 @@ def public_index(index: Index, lock: Lock) -> Index:
     sets = {}
     for name, record in index.sets.items():
         lanes = {each: _public_lane(lane, hidden_files) for each, lane in record.lanes.items()}
+        if has_private_parts(index):  # fates say which records were removed or matched a held-out text
+            lanes = {each: _with(lane, fates=None) for each, lane in lanes.items()}
         shards = tuple(
             shard for shard in record.shards if not any(lanes[each].absent for each in shard.lanes)
         )

@@ -40,6 +40,9 @@ class ShardUnit(Unit):
         shape = [self.masked, self.id_bytes, self.start, self.first_span]
         return digest("flat", VERSION, shape, list(map(tuple, self.runs)))
 
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        return [[(0, run.file, run.piece) for run in self.runs]]
+
     def write(self, store: Store, output: Output) -> list[ShardContents]:
         fingerprint, counts, sizes = Fingerprint(), Counts(), ITEM_BYTES | {"ids": self.id_bytes}
         sums = BlockChecksums(self.start)
@@ -89,6 +92,9 @@ class LaneUnit(Unit):
     @property
     def parts(self) -> tuple[ShardUnit, ...]:
         return self.shards
+
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        return [shard.sources()[0] for shard in self.shards]
 
     def only(self, position: int) -> ShardUnit:
         return replace(self.shards[position], start=0, first_span=0)

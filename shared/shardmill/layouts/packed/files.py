@@ -68,6 +68,9 @@ class ShardUnit(Unit):
         shape = [self.width, self.dtype, self.pad, self.lanes, self.row_seed, self.span_seed]
         return digest("packed", VERSION, shape, list(self.pieces.items()), *plan)
 
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        return [[(lane, file, piece) for (lane, _), (_, file, piece) in self.pieces.items()]]
+
     def write(self, store: Store, output: Output) -> list[ShardContents]:
         items, starts = self._placed()
         shape = int(starts[-1]) // self.width + 1, self.width

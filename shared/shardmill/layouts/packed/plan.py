@@ -82,6 +82,7 @@ class PackedPlanner:
         total = sum(sizes.values())
         return Placed(
             horizons=horizons,
+            accounts={usage.lane.name: usage.account for usage in self._usages},
             weights={} if self._spec.mix else {lane: round(size / total, 12) for lane, size in sizes.items()},
             details={
                 "lanes": {lane: state.model_dump() for lane, state in states.items()},

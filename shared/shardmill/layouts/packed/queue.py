@@ -14,6 +14,7 @@ from shardmill.base.digests import draw
 from shardmill.base.documents import bounds_of
 from shardmill.base.models import Model
 from shardmill.base.shuffling import scramble
+from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
 from shardmill.lanes.selection import Selection
@@ -316,6 +317,7 @@ class LaneState(Model):
 @dataclass
 class LaneUsage:
     lane: Lane
+    account: OpenAccount = field(default_factory=OpenAccount)  # what to add to the lane's
     documents: int = 0  # that were begun, repeats included
     whole: int = 0  # their tokens, before any cut
     written: int = 0
@@ -328,7 +330,7 @@ class LaneUsage:
         self.documents += len(begun)
         self.whole += int(begun["whole"].sum())
         self.written += int(items["length"].sum())
-        self.lane.account.repeat(begun["whole"][begun["repeat"]])
+        self.account.repeat(begun["whole"][begun["repeat"]])
         if training and len(begun):
             levels = np.searchsorted(list(EFFORTS.values()), begun["reasoning"], "right") - 1
             self.effort += np.bincount(levels, minlength=len(EFFORTS))
@@ -337,11 +339,12 @@ class LaneUsage:
             self.in_epoch += int(np.count_nonzero(begun["epoch"] == self.epoch))
 
     def settle(self) -> LaneState:
-        account = self.lane.account
+        selected, account = self.lane.account, self.account
         # Of all that was read, which is more than the queue has seen if validation documents lie far in.
-        available = account.documents - account.repeated - (self.documents - self.effort.sum())
+        available = selected.documents - (self.documents - self.effort.sum())
         passes = self.effort.sum() * self.lane.fraction_read() / max(available, 1)
-        account.drop_counted(account.documents - self.documents, account.tokens - self.whole, "not_needed")
+        documents, tokens = selected.documents + account.documents, selected.tokens + account.tokens
+        account.drop_counted(documents - self.documents, tokens - self.whole, "not_needed")
         account.cut["longer_than_row" if self.lane.kind == "chat" else "end_of_set"] += (
             self.whole - self.written
         )

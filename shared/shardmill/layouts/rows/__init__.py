@@ -96,6 +96,7 @@ def _files(spec: RowsSpec, record: SetRecord) -> str:
 class Rows(Layout[RowsSpec]):
     summary = "uint16 rows of one width, with documents running across them"
     has_masks = False
+    unplaced = "short_row"
 
     def prepare(self, planning: Planning) -> None:
         tokenizer = planning.tokenizer

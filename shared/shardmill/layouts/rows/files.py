@@ -122,6 +122,9 @@ class RowsUnit(Unit):
             "rows", VERSION, [tuple(run) for run in self.runs], astuple(self.grid), self.pad, self.unk
         )
 
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        return [[(0, run.file, run.piece) for run in self.runs]]
+
     def write(self, store: Store, output: Output) -> list[ShardContents]:
         ids, tables = self._fill(store)
         table = np.concatenate(tables)

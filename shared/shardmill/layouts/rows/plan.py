@@ -13,6 +13,7 @@ import numpy as np
 from shardmill.base.display import reasons
 from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
+from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
 from shardmill.lanes.selection import Corpus, Selection
@@ -46,7 +47,10 @@ class Leftover(NamedTuple):
 class RowsPlanner:
     def __init__(self, name: str, spec: RowsSpec, planning: Planning, selection: Selection) -> None:
         self._name, self._spec, self._planning, self._selection = name, spec, planning, selection
-        self._shards = 0
+        self._shards, self._accounts = 0, {lane: OpenAccount() for lane in planning.lanes}
+        self._unplaced: dict[str, dict[tuple[int, int], dict[int, str]]] = {
+            lane: {} for lane in planning.lanes
+        }
 
     def plan(self) -> Placed:
         """A shard is emitted as soon as it is full, so it is written while later pieces are tokenized."""
@@ -55,31 +59,31 @@ class RowsPlanner:
         for corpus in self._selection.corpora:
             lane = corpus.lane
             if corpus.batch < planning.previous.old_batches:
-                _lose(lane, leftovers.pop(lane.name, Leftover()))
+                self._lose(lane, leftovers.pop(lane.name, Leftover()))
             indexes = (numbers[f"{corpus.name}/{number}"] for number in itertools.count())
             leftovers[lane.name] = self._cut(lane, leftovers[lane.name], self._training(corpus), indexes)
         for name, leftover in leftovers.items():
-            _lose(planning.lanes[name], leftover)
+            self._lose(planning.lanes[name], leftover)
         if not (training := self._shards):
             raise self._nothing_to_train()
         countdown, validation = itertools.count(-1, -1), self._selection.validation
         for name, picks in validation.items():
             lane = planning.lanes[name]
-            _lose(lane, self._cut(lane, Leftover(), _picked(picks), countdown))
+            self._lose(lane, self._cut(lane, Leftover(), _picked(picks), countdown))
         is_new = not any(split.awaited for split in self._selection.splits.values())
         if self._shards == training and any(validation.values()) and is_new:
             raise ShardmillError(
                 f"`sets.{self._name}`: the {sum(map(len, validation.values())):,} validation documents do not fill "
                 f"one row of {self._spec.seq_len:,} tokens. Raise `val_documents`."
             )
-        return Placed(numbers.known)
+        return Placed(numbers.known, accounts=self._accounts, unplaced=self._unplaced)
 
     def _training(self, corpus: Corpus) -> Iterator[SizedSlice]:
         for repeat in range(corpus.lane.spec.repeat):
             for part in self._selection.training(corpus.lane.name, corpus.batch):
                 indexes, table = part.kept()
                 if repeat:
-                    corpus.lane.account.repeat(table["length"])
+                    self._accounts[corpus.lane.name].repeat(table["length"])
                 yield SizedSlice(part, indexes, table["length"].copy())  # a view would keep the whole table
 
     def _cut(
@@ -98,11 +102,19 @@ class RowsPlanner:
             starts, stops = grid.holes()
             inside = np.searchsorted(bounds, stops, "right") - 1 - np.searchsorted(bounds, starts)
             # The tokens of a document that is lost whole stay in the account, among those cut.
-            lane.account.drop_counted(int(inside.clip(0).sum()), 0, "short_row")
-            lane.account.cut["short_row"] += int((stops - starts).sum())
+            self._accounts[lane.name].drop_counted(int(inside.clip(0).sum()), 0, "short_row")
+            self._accounts[lane.name].cut["short_row"] += int((stops - starts).sum())
             hidden = ((stops == grid.slots) & (starts <= bounds[ended])).any()
             leftover = Leftover(tuple(_between(held, ended, len(bounds))), skip, bool(skip and not hidden))
         return leftover
+
+    def _lose(self, lane: Lane, leftover: Leftover) -> None:
+        account, held = self._accounts[lane.name], leftover.held
+        for part, indexes, _ in held:
+            own = self._unplaced[lane.name].setdefault((part.file, part.piece), {})
+            own |= dict.fromkeys(indexes.tolist(), "partial_row")
+        account.cut["partial_row"] += sum(int(each.lengths.sum()) for each in held) - leftover.skip
+        account.drop_counted(sum(len(each.lengths) for each in held) - leftover.begun, 0, "partial_row")
 
     def _grid(self, rows: int, skip: int, begun: bool, index: int) -> Grid:
         if index < 0 or not self._spec.short_rows:
@@ -121,19 +133,11 @@ class RowsPlanner:
 
     def _nothing_to_train(self) -> ShardmillError:
         dropped = sum((lane.account.dropped for lane in self._planning.lanes.values()), Counter[str]())
+        dropped += sum((account.dropped for account in self._accounts.values()), Counter[str]())
         return ShardmillError(
             f"`sets.{self._name}`: no lane fills one training row of {self._spec.seq_len:,} tokens. Add data, "
             f"or lower `seq_len` or `val_documents`.{f' Dropped: {reasons(dropped)}.' if dropped else ''}"
         )
-
-
-def _lose(lane: Lane, leftover: Leftover) -> None:
-    for each in leftover.held:
-        each.part.unwritten |= dict.fromkeys(each.indexes.tolist(), "partial_row")
-    lane.account.cut["partial_row"] += sum(int(each.lengths.sum()) for each in leftover.held) - leftover.skip
-    lane.account.drop_counted(
-        sum(len(each.lengths) for each in leftover.held) - leftover.begun, 0, "partial_row"
-    )
 
 
 def _picked(picks: list[ValidationDocument]) -> Iterator[SizedSlice]:

@@ -1,29 +1,34 @@
-"""Where one record went. The release says where it is, and planning the build again says why it is not there."""
+"""Where one record went. The release has the answer. If it is missing or out of date, the next one is planned."""
 
-from collections.abc import Iterator
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from shardmill.base.errors import DamagedStore, ShardmillError
+from shardmill.base.lock import Lock
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
 from shardmill.building.planner import ReleasePlanner
-from shardmill.building.state import current_check
+from shardmill.building.state import last_check
 from shardmill.lanes.contents import PieceContents
+from shardmill.lanes.fates import KEPT, NO_RECORD, VALIDATION, FatesRecord, read_fate
 from shardmill.lanes.funnel import Place
 from shardmill.lanes.held_out import matching_text
 from shardmill.lanes.inputs import Inputs
-from shardmill.lanes.lane import Lane
-from shardmill.lanes.parts import Detail, LanePiece
-from shardmill.lanes.piece import encoder_for
+from shardmill.lanes.piece import encoder_for, jobs_of
+from shardmill.layouts import layout_of
 from shardmill.layouts.shards import SPAN, read_array
 from shardmill.recipe.model import Recipe
-from shardmill.release.index import INDEX_FILE, Index, SetRecord
-from shardmill.tools.inspect import refusing_damage
-from shardmill.tools.why.records import Record, find_records
+from shardmill.release.index import INDEX_FILE, SetRecord
+from shardmill.release.recipe import ResolvedRecipe
+from shardmill.tools.inspect import OpenRelease, refusing_damage
+from shardmill.tools.why.records import Record, find_places, find_records
 
 
 @dataclass(frozen=True)
@@ -57,164 +62,163 @@ class Answer:
     fates: list[Fate]  # those that keep it first
     current: bool  # if the release is not, the fates are those of the next build
 
+    def __post_init__(self) -> None:
+        self.fates.sort(key=lambda fate: not fate.kept)
+
+
+def explain_release(folder: Path, where: str, sources: Callable[[str], bool] = bool) -> Answer | None:
+    """Needs nothing but the release. None if that cannot tell: it has no fates, or never counted the line."""
+    release = OpenRelease(folder)
+    places, fates = find_places(release.lock, where, sources), []
+    for record in release.index.sets.values():
+        for name, lane in record.lanes.items():
+            for place in (place for place in places if release.lock.files[place[0]][0] in lane.sources):
+                if lane.fates is None:
+                    return None
+                fate, shards = _stored(folder, release.lock, record.name, name, lane.fates, place)
+                if fate.reason == NO_RECORD:
+                    raise ShardmillError(
+                        f"No record starts at {where}. The line is blank, a header, or inside an earlier record."
+                    )
+                spans = list(_spans(folder, record, name, place, shards))
+                fates.append(
+                    _placed(replace(fate, filter=lane.funnel.filters.get(str(fate.reason))), spans, record)
+                )
+    return Answer(fates, True) if fates else None
+
 
 def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) -> Answer:
     with open_context(recipe, settings, progress) as context:
+        inputs, checked = None, last_check(context.work)
+        if checked:
+            with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
+                inputs = context.inputs()
+        is_current = checked.inputs == inputs.digest if checked and inputs else _seems_current(context, where)
+        if is_current and (answer := explain_release(context.release, where, _readers(recipe, where))):
+            return _with_texts(answer, inputs, where) if inputs else answer
         return context.with_workers(
-            lambda workers: _Inquiry(context, context.inputs(), workers).answer(where)
+            lambda workers: _planned(context, context.inputs(), workers, where, is_current)
         )
 
 
-class _Inquiry:
-    def __init__(self, context: BuildContext, inputs: Inputs, workers: Workers) -> None:
-        self._context, self._inputs, self._workers = context, inputs, workers
-        checked, index = current_check(context.work, context.release), context.release / INDEX_FILE
-        self._current = bool(checked and checked.inputs == inputs.digest)
-        self._index = Index.read(index) if index.exists() else None
-        self._planned: dict[str, SetRecord] = {}
+def _seems_current(context: BuildContext, where: str) -> bool:
+    """Without the store: the release has this recipe, and the file that is asked about is no newer."""
+    built, path = ResolvedRecipe.in_release(context.release), where.rpartition(":")[0] or where
+    if built is None or built.changes_to(ResolvedRecipe.of(context.recipe)):
+        return False
+    return not os.path.isfile(path) or os.path.getmtime(path) <= os.path.getmtime(
+        context.release / INDEX_FILE
+    )
 
-    def answer(self, where: str) -> Answer:
-        recipe = self._inputs.recipe
-        fates = [
-            self._fate(record, name, lane)
-            for record in find_records(self._inputs, where)
-            for name, spec in recipe.sets.items()
-            for lane in spec.weights
-            if record.extent.source in recipe.sources_of(lane)
-        ]
-        return Answer(sorted(fates, key=lambda fate: not fate.kept), self._current)
 
-    @cached_property
-    def _planner(self) -> ReleasePlanner:
-        planner = ReleasePlanner(self._inputs, self._workers, self._context.progress)
-        try:
-            self._planned = planner.plan(lambda *_: None)
-        except DamagedStore:
+def _readers(recipe: Recipe, where: str) -> Callable[[str], bool]:
+    """Whether a source may read the file. Where that is given by its path, the source's own must lead to it."""
+    path = Path(where.rpartition(":")[0] or where)
+
+    def may_read(source: str) -> bool:
+        spec = recipe.sources[source]
+        roots = (
+            os.path.realpath(spec.base / os.path.expanduser(each)).partition("*")[0] for each in spec.path
+        )
+        return os.path.realpath(path).startswith(tuple(roots))
+
+    return may_read if path.is_file() else bool
+
+
+def _stored(
+    folder: Path, lock: Lock, name: str, lane: str, record: FatesRecord, place: Place
+) -> tuple[Fate, list[int]]:
+    """With the shards that may hold the record."""
+    if (found := read_fate(folder, record, place)) is None:
+        return Fate(name, lane, False, "not_read"), []
+    if found.name in (KEPT, VALIDATION):
+        return Fate(name, lane, True), found.shards
+    value, limit, label, twin = found.detail
+    source = f"{lock.files[twin[0]][0]}/" if twin and len(lock.sources) > 1 else ""
+    named = twin and source + lock.locate(*twin)
+    return Fate(
+        name, lane, False, found.name, value=value, limit=limit, detail=label, twin=named
+    ), found.shards
+
+
+def _placed(fate: Fate, spans: list[Span], record: SetRecord) -> Fate:
+    if spans:
+        return Fate(fate.set, fate.lane, True, spans=spans)
+    return replace(fate, kept=False, reason=layout_of(record).unplaced) if fate.kept else fate
+
+
+def _spans(
+    folder: Path, record: SetRecord, lane: str, place: Place, shards: list[int] | None
+) -> Iterator[Span]:
+    for shard in record.shards:
+        if lane in shard.lanes and (shards is None or shard.index in shards):
+            with refusing_damage():
+                spans = read_array(
+                    folder, shard.files["documents"], SPAN, shard.first_span, shard.spans, "token_counts"
+                )
+            own = (spans["file"] == place[0]) & (spans["piece"] == place[1]) & (spans["row"] == place[2])
+            for start, length in spans[own & (spans["lane"] == shard.lanes.index(lane))][
+                ["start", "length"]
+            ].tolist():
+                yield Span(shard.index, shard.split, shard.files["ids"], start, length)
+
+
+def _planned(context: BuildContext, inputs: Inputs, workers: Workers, where: str, is_current: bool) -> Answer:
+    """The fates that a build would store. A kept record has its spans if the release has its piece."""
+    records, planner = find_records(inputs, where), ReleasePlanner(inputs, workers, context.progress)
+    try:
+        planner.plan(lambda *_: None)
+    except DamagedStore:
+        raise
+    except ShardmillError as error:  # a lane that its filters left empty is worth explaining
+        if not any(lane.parts for each in planner.plannings.values() for lane in each.lanes.values()):
             raise
-        except ShardmillError as error:  # a lane that its filters left empty is worth explaining
-            if not any(lane.parts for each in planner.plannings.values() for lane in each.lanes.values()):
-                raise
-            self._context.progress.say(f"The next build will fail. {error}")
-        return planner
-
-    def _fate(self, record: Record, name: str, lane_name: str) -> Fate:
-        spans = list(self._spans(record, name, lane_name))
-        kept, dropped = Fate(name, lane_name, True, spans=spans), Fate(name, lane_name, False)
-        if spans and self._current:
-            return kept
-        target, plannings = self._inputs.recipe.target(lane_name), self._planner.plannings
-        # A link has the documents of the first `flat` set that holds its target.
-        layout = self._inputs.recipe.sets[name].layout
-        alike = (
-            n
-            for n in plannings
-            if self._inputs.recipe.sets[n].layout == layout and target in plannings[n].lanes
-        )
-        home = name if target == lane_name else next(alike)
-        lane = plannings[home].lanes[target]
-        part = next((part for part in lane.parts if (part.file, part.piece) == record.place[:2]), None)
-        if part is None:
-            return replace(dropped, reason="not_read")
-        if not len(found := np.flatnonzero(part.table["row"] == record.row)):
-            return _rejected(dropped, record, lane)
-        # A conversation may be several documents. It is dropped if all are, for the reason of the last.
-        index = int(found[-1])
-        all_dropped = all(any(at in drop.indexes for drop in part.drops) for at in found)
-        for reason, indexes, detail in part.drops:
-            if all_dropped and index in indexes:
-                fate = replace(dropped, reason=reason, filter=lane.filter_of(reason))
-                return self._with_cause(fate, detail(index) if detail else Detail(), home, lane, part, index)
-        if spans or not self._is_built(name, lane_name):
-            return kept
-        return replace(dropped, reason=part.unwritten.get(index) or _layout_reason(lane))
-
-    def _is_built(self, name: str, lane: str) -> bool:
-        """Whether the release has the lane as it is planned, so that what it lacks was left out by the layout."""
-        if self._current or not self._index or name not in self._planned:
-            return self._current
-        built, planned = self._index.sets.get(name), self._planned[name]
-        same = built and lane in built.lanes and built.lanes[lane].account == planned.lanes[lane].account
-        return bool(built and same and built.spec == planned.spec)
-
-    def _spans(self, record: Record, name: str, lane: str) -> Iterator[Span]:
-        file, number, row = record.place
-        if (
-            not self._index
-            or name not in self._index.sets
-            or record.extent.locked_digest(number) not in ("", record.piece.digest)
-        ):
-            return
-        for shard in self._index.sets[name].shards:
-            if lane in shard.lanes:
-                with refusing_damage():
-                    path = shard.files["documents"]
-                    spans = read_array(
-                        self._context.release, path, SPAN, shard.first_span, shard.spans, "token_counts"
-                    )
-                own = (spans["file"] == file) & (spans["piece"] == number) & (spans["row"] == row)
-                for span in spans[own & (spans["lane"] == shard.lanes.index(lane))]:
-                    yield Span(
-                        shard.index, shard.split, shard.files["ids"], int(span["start"]), int(span["length"])
-                    )
-
-    def _with_cause(
-        self, fate: Fate, detail: Detail, home: str, lane: Lane, part: LanePiece, index: int
-    ) -> Fate:
-        reason, twin = str(fate.reason), detail.twin
-        if not fate.filter and (held := reason.removeprefix("held_out_")) in self._planner.matchers:
-            ids = part.store.documents(part.key).take(np.array([index])).ids
-            where, text = matching_text(held, self._inputs, ids)
-            return replace(fate, twin=where, held_out_text=text)
-        if reason in ("duplicate", "already_in_set"):
-            twin = _first_copy([lane, *self._planner.plannings[home].lanes.values()], part, index)
-        elif reason.startswith("validation_") and not twin:
-            twin = self._validation_twin(part.table[index])
-        return replace(
-            fate, value=detail.value, limit=detail.limit, detail=detail.label, twin=twin and self._named(twin)
-        )
-
-    def _validation_twin(self, row: np.void) -> Place | None:
-        picks = (
-            pick
-            for each in self._planner.selections.values()
-            for own in each.validation.values()
-            for pick in own
-        )
-        twins = (pick for pick in picks if pick.hash == row["hash"] or pick.origin == row["origin"])
-        return next((pick.part.place(pick.document) for pick in twins), None)
-
-    def _named(self, place: Place) -> str:
-        extents = (extent for own in self._inputs.extents.values() for extent in own)
-        extent = next(extent for extent in extents if extent.pin.id == place[0])
-        where = self._inputs.locate(extent, *place[1:])
-        return where if len(self._inputs.extents) == 1 else f"{extent.source}/{where}"
+        context.progress.say(f"The next build will fail. {error}")
+    built = OpenRelease(context.release).index.sets if (context.release / INDEX_FILE).exists() else {}
+    lock, fates = inputs.new_lock({}, {}), []
+    with tempfile.TemporaryDirectory(dir=inputs.store.root) as scratch:
+        for (name, lane), (stored, _) in planner.write_fates(Path(scratch)).items():
+            for record in (each for each in records if each.extent.source in inputs.recipe.sources_of(lane)):
+                fate = _stored(Path(scratch), lock, name, lane, stored, record.place)[0]
+                fate = replace(fate, filter=planner.lane(name, lane).filter_of(str(fate.reason)))
+                if (
+                    fate.kept
+                    and name in built
+                    and record.extent.locked_digest(record.number) in ("", record.piece.digest)
+                ):
+                    spans = list(_spans(context.release, built[name], lane, record.place, None))
+                    fate = _placed(fate, spans, built[name]) if spans or is_current else fate
+                fates.append(fate)
+    return _with_texts(Answer(fates, is_current), inputs, where)
 
 
-def _rejected(fate: Fate, record: Record, lane: Lane) -> Fate:
-    """For a record that never became a document. The store only counts those, so it is read again."""
-    job = lane.jobs[record.extent.source]
+def _with_texts(answer: Answer, inputs: Inputs, where: str) -> Answer:
+    """Adds what quotes a source or a held-out text, which no release holds."""
+    fates = []
+    for fate in answer.fates:
+        held = str(fate.reason).removeprefix("held_out_")
+        if not (fate.kept or fate.filter or fate.twin or fate.reason in _OWN_REASONS):
+            sources = inputs.recipe.sources_of(fate.lane)
+            record = next(each for each in find_records(inputs, where) if each.extent.source in sources)
+            fate = _read_again(fate, record, held if held in inputs.held_out else None, inputs)
+        fates.append(fate)
+    return Answer(fates, answer.current)
+
+
+_OWN_REASONS = ("not_read", "not_needed", "over_cap", "removed", "partial_row", "short_row")
+
+
+def _read_again(fate: Fate, record: Record, held_out: str | None, inputs: Inputs) -> Fate:
+    job = jobs_of(inputs.recipe.target(fate.lane), inputs, inputs.recipe.sets[fate.set].split_at)[
+        record.extent.source
+    ]
     contents = PieceContents(job, record.piece, rows={record.row})
-    for rejected in encoder_for(job).encode(contents.final()).rejected.values():
-        contents.reject(record.row, rejected)
-    details = [detail for *_, detail in contents.account.examples if detail]
-    return replace(fate, reason=next(iter(contents.first_rows), "clean"), detail=next(iter(details), None))
-
-
-def _first_copy(lanes: list[Lane], part: LanePiece, index: int) -> Place | None:
-    """The copy that `dedup` kept. A later rule may have dropped it."""
-    wanted = part.table["hash"][index]
-    for other in (other for lane in lanes for other in lane.parts):
-        for at in np.flatnonzero(other.table["hash"] == wanted).tolist():
-            reason = next((drop.reason for drop in other.drops if at in drop.indexes), None)
-            if reason is None or reason.startswith(("near_", "validation_")):
-                return other.place(at)
-    return None
-
-
-def _layout_reason(lane: Lane) -> str:
-    """A layout counts what it leaves out, and need not say which documents those are."""
-    known = {drop.reason for part in lane.parts for drop in part.drops}
-    for part in lane.parts:
-        head = part.store.head(part.key)
-        known.update(part.unwritten.values(), head[0].dropped if head else ())
-    return "_or_".join(sorted((+lane.account.dropped).keys() - known)) or "not_needed"
+    encoded = encoder_for(job).encode(contents.final())
+    if held_out:
+        twin, text = matching_text(held_out, inputs, np.asarray(encoded.ids))
+        return replace(fate, twin=twin, held_out_text=text)
+    details = [
+        *(detail for *_, detail in contents.account.examples),
+        *(r.detail for r in encoded.rejected.values()),
+    ]
+    return replace(fate, detail=next(filter(None, details), None))

@@ -1,12 +1,13 @@
 """From FILE:LINE to the record."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import Lock, PinnedFile
 from shardmill.lanes.funnel import Place
 from shardmill.lanes.inputs import Inputs
 from shardmill.sources.files import LocalFile
@@ -28,10 +29,52 @@ class Record:
         return self.extent.pin.id, self.number, self.row
 
 
+def _parsed(where: str) -> tuple[str, int | None]:
+    name, colon, digits = where.rpartition(":")
+    return (name, int(digits)) if colon and digits.isdecimal() and len(digits) < 19 else (where, None)
+
+
+def find_places(lock: Lock, where: str, may_read: Callable[[str], bool]) -> list[Place]:
+    """From the lock alone. Empty unless it names one file, and has counted that file's lines up to this one."""
+    (name, line), files = _parsed(where), dict[tuple[str, str], list[PinnedFile]]()
+    for source, pin in lock.files.values():
+        if may_read(source):
+            files.setdefault((source, pin.name), []).append(pin)
+    named = [key for key in files if name in (key[1], "/".join(key))]
+    if (
+        not named
+    ):  # a path that ends with the lock's name, of which the longest fits best, or the end of that name
+        ends = [key for key in files if name.endswith(f"/{key[1]}")]
+        longest = max((len(key[1]) for key in ends), default=0)
+        named = [key for key in ends if len(key[1]) == longest] or [
+            k for k in files if k[1].endswith(f"/{name}")
+        ]
+    if len({(files[key][0].size, files[key][0].pieces[:1]) for key in named}) > 1:
+        return []
+    places = [_place_at(sorted(files[key], key=lambda pin: pin.start), line) for key in named]
+    return [place for place in places if place] if all(places) else []
+
+
+def _place_at(pins: list[PinnedFile], line: int | None) -> Place | None:
+    if line is None:
+        return None
+    before = 0
+    for pin in pins:
+        for position, piece in enumerate(pin.pieces):
+            if pin.unit == "byte" and piece.number != position:
+                return None
+            before = before if pin.unit == "byte" else piece.start
+            if before < line <= before + piece.rows:
+                return pin.id, piece.number, line - before
+            before += piece.rows
+        if pin.unit == "byte" and len(pin.pieces) < (pin.piece_count or 1):
+            return None
+    return None
+
+
 def find_records(inputs: Inputs, where: str) -> list[Record]:
     """The record as each source that reads the file has it. A file of one record needs no line."""
-    name, colon, digits = where.rpartition(":")
-    name, line = (name, int(digits)) if colon and digits.isdecimal() and len(digits) < 19 else (where, None)
+    name, line = _parsed(where)
     files = _files_named(inputs, name)
     if not files:
         names = list(dict.fromkeys(extent.file.name for own in inputs.extents.values() for extent in own))
