@@ -5,13 +5,16 @@ READY := .venv/.installed
 export DAGSTER_HOME ?= $(CURDIR)/.dagster
 INSTANCE := $(DAGSTER_HOME)/dagster.yaml
 
-.PHONY: sample test setup ui lint bench soak model
+.PHONY: sample test test-torch setup ui lint bench soak model
 
 sample: $(READY) $(INSTANCE)
 	$(BIN)/dagster asset materialize --select fruit_sft
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-torch: .venv-torch/.installed
+	.venv-torch/bin/pytest -n 2 --dist worksteal $$(grep -rlE --include='test_*.py' 'importorskip\("(torch|transformers)"' tests)
 
 setup: $(READY)
 
@@ -37,6 +40,11 @@ model: $(READY)
 $(READY): pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-torch/.installed: pyproject.toml hatch_build.py
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --editable '.[torch-tests]'
 	touch $@
 
 $(INSTANCE):
