@@ -157,13 +157,9 @@ class Storage:
                 raise changed_since_check(source.name)
             copy.write(held)
 
-    def send_folder(self, folder: Path, progress: Progress | None = None, last: Sequence[str] = ()) -> None:
-        """The files in `last` go after all others, so that they mark a whole copy."""
+    def send_folder(self, folder: Path, progress: Progress | None = None) -> None:
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        for group in ([name for name in names if name not in last], last):
-            in_threads(
-                lambda name: self.upload(folder / name, name), group, progress or Progress(), "Uploading"
-            )
+        in_threads(lambda name: self.upload(folder / name, name), names, progress or Progress(), "Uploading")
 
     def delete(self, name: str) -> None:
         with fsspec_errors(self.name, "cleared of old files"), contextlib.suppress(FileNotFoundError):

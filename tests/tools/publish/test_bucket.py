@@ -73,10 +73,10 @@ def test_a_large_file_goes_in_parts(project, s3, monkeypatch):
         (project.out / name).write_bytes(data)
     storage = Storage(f"{s3.url}/x/")
     assert storage.names() == {}
-    storage.send_folder(project.out, last=["export.json"])
+    storage.send_folder(project.out)
     assert s3.files() == {f"x/{name}": data for name, data in files.items()}
     written = [path.rpartition("/")[2] for method, path in s3.requests if method == "PUT"]
-    assert written.count("large.bin") == 3 and written[-1] == "export.json"
+    assert written.count("large.bin") == 3
     assert storage.names() == {name: len(data) for name, data in files.items()}
     storage.download("a/large.bin", project.folder / "back")
     assert (project.folder / "back").read_bytes() == files["a/large.bin"]

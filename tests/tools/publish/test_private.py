@@ -210,6 +210,20 @@ def test_a_lost_list_does_not_bring_a_record_back(project, where, reachable, sha
     assert b"SECRET" in reachable()
 
 
+def test_damage_does_not_make_a_url_forget_a_removal(project, shardmill):
+    place, stale = project.folder / "mounted", Project(project.folder / "stale")
+    for each in (project, stale):
+        with_secret(each, {"url": place.as_uri()})
+    shardmill("remove", project.path, "web.jsonl:10")
+    project.build()
+    send(project)
+    omitted = releases_in(snapshot(place))[0]["shardmill.omitted"]
+    next(path for path in place.glob("*/*") if path.read_bytes() == omitted).unlink()
+    with pytest.raises(ShardmillError, match="what was removed or withheld there is unknown"):
+        send(stale, replace=True)
+    assert send(project).uploaded == ("shardmill.omitted",)
+
+
 def test_a_removed_record_leaves_a_copied_file(project, where, reachable, shardmill):
     with_secret(project, where)
     project.recipe({"web": {"path": "web.jsonl", "copy_to": "raw/web.jsonl"}}, publish=where)

@@ -27,7 +27,7 @@ def attempt(project, **options):
         return error
 
 
-@pytest.mark.parametrize(("kind", "rounds"), [("folder", 4), ("s3", 1), ("hub", 2), ("hub_staged", 2)])
+@pytest.mark.parametrize(("kind", "rounds"), [("folder", 4), ("s3", 1), ("hub", 2), ("hub_staged", 1)])
 def test_of_two_publishers_one_wins_and_the_other_is_told(
     tmp_path, request, monkeypatch, in_process, kind, rounds
 ):

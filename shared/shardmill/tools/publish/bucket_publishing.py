@@ -43,7 +43,7 @@ class BucketDestination(Destination):
                 with contextlib.suppress(Damaged):  # publishing repairs the newest, and drops any other
                     self._kept[release.listing] = self._bucket.files(release)
             self.digest = self._head.releases[0].release if self._head.releases else None
-            self.held = next(filter(None, map(self._held, self._head.releases)), None)
+            self.held = self._held(self._head.releases[0]) if self._head.releases else None
         except Superseded:
             self.look()
 
@@ -185,8 +185,8 @@ class BucketDestination(Destination):
         files = self._kept.get(release.listing, {})
 
         def read(path: str) -> bytes | None:
-            with contextlib.suppress(Damaged):
-                return self._bucket.contents(release, path, files[path].stored_as) if path in files else None
-            return None
+            return self._bucket.contents(release, path, files[path].stored_as) if path in files else None
 
-        return Held.read(read)
+        with contextlib.suppress(Damaged):
+            return Held.read(read)
+        return None

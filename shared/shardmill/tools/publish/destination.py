@@ -162,9 +162,16 @@ class Destination:
             )
         if held and not self.request.allow_disclosure:
             self._refuse_disclosing(held.omitted.disclosed_by(index, self.local.private.removed))
-        if not self.request.replace and self.digest not in {None, self.local.digest, *self.last_seen()}:
+        if self.digest in {None, self.local.digest, *self.last_seen()}:
+            return
+        if not self.request.replace:
             raise self._overtaken(
                 "was published or edited from elsewhere, and this workspace has not seen it"
+            )
+        if not held and not self.request.allow_disclosure:
+            raise ShardmillError(
+                f"The release at `{self.name}` is damaged, so what was removed or withheld there is unknown. Publish "
+                "from the workspace that made it, or add --allow-disclosure."
             )
 
     def refuse_overtaken(self, compared: str | None) -> None:

@@ -119,11 +119,10 @@ class Held:
         return None
 
     @cached_property
-    def _lock(self) -> Lock:
-        data = self._read(LOCK_FILE)
+    def _lock(self) -> Lock | None:
         with contextlib.suppress(ShardmillError):
-            return Lock.parse(data or b"", LOCK_FILE)
-        return Lock()
+            return Lock.parse(self._read(LOCK_FILE) or b"", LOCK_FILE)
+        return None
 
     def shows(self, private: Private, lacked: Iterable[str] = ()) -> str | None:
         """What it may give away of that which is private now, as the end of a sentence.
@@ -135,6 +134,8 @@ class Held:
         if {*private.removed} - {*self.omitted.removed, *lacked}:
             return "may hold records that have been removed since"
         index, lock = self.index, self._lock
+        if lock is None:
+            return "has a lock that cannot be read, and so may hold private data"
         lanes, sources = {n for n, lane in lanes_of(index) if not lane.withheld}, sources_of(index, False)
         files = [file for source in sources for file in lock.pins_of(source)]
         pieces = {piece.digest or _place(file) for file in files for piece in file.pieces}
