@@ -96,13 +96,16 @@ def test_a_folder_of_markdown_is_read_with_its_readme(project, trained):
     assert trained("book") == list(pages.values())
 
 
-def test_crawls_and_web_pages_stop(project, trained):
+def test_crawls_and_web_pages_give_their_text(project, trained):
     (project.folder / "site").mkdir()
     for name in "abc":
-        (project.folder / f"site/{name}.html").write_text("<html><p>The harbour opens at dawn.</p></html>")
-    for name, kind in [("crawl.wet.txt", "a web crawl"), ("site", "a web page")]:
-        with pytest.raises(ShardmillError, match=f"is {kind}.*Extract its text"):
-            trained(name)
+        (project.folder / f"site/{name}.html").write_text(f"<html><p>Harbour {name} opens.</p></html>")
+    pages = trained("crawl.wet.txt")
+    assert [page[:9] for page in pages] == ["The harbo", "The marke", "There is "]
+    assert pages[2].endswith("for the crews.\nIt has been run by the same family for sixty years.")
+    project.path.unlink()
+    shutil.rmtree(project.out)
+    assert trained("site") == [f"Harbour {name} opens." for name in "abc"]
 
 
 VERSE = "The tide comes in,\nthe tide goes out;\nthe gulls begin\nto wheel about,\nand night comes on\n"

@@ -4,14 +4,14 @@ import shlex
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, cast, get_args
+from typing import Annotated
 
 import typer
 
 from shardmill.base.display import reasons
 from shardmill.base.terminal import show, show_parts, show_table, size_text
 from shardmill.layouts import LAYOUTS
-from shardmill.recipe.source import FormatName
+from shardmill.recipe.formats import FORMATS
 from shardmill.tools.init import start
 from shardmill.tools.init.survey import Survey
 from shardmill.tools.inspect.samples import LEGEND, marked_lines
@@ -66,7 +66,7 @@ def init(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            callback=_one_of(get_args(FormatName)),
+            callback=_one_of(tuple(FORMATS)),
             help="The files' format: `text` is a document a line, and `document` a document a file.",
             show_default="detected",
         ),
@@ -109,7 +109,7 @@ def init(
         name,
         layout,
         output,
-        cast(FormatName | None, format),
+        format,
         field or (),
         ignore or (),
         where or (),

@@ -8,8 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from shardmill.base.models import InsidePath, Model
 from shardmill.recipe.fields import Base, CallOrName, Count, Strings
-
-FormatName = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "document"]
+from shardmill.recipe.formats import FormatName
 
 
 class Columns(Model):
@@ -71,6 +70,10 @@ class Reading(Model):
         None,
         description="The column that names the conversation, where each record is one turn; `false` takes each "
         "alone. Default: detected.",
+    )
+    extractor: Literal["resiliparse", "trafilatura"] = Field(
+        "resiliparse",
+        description="What finds a web page's main text. `trafilatura` keeps less, and is slower.",
     )
     piece_bytes: int = Field(4 << 20, ge=256, le=256 << 20, description="The size of one unit of work.")
 

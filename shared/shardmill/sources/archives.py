@@ -22,7 +22,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile, Listing, LocalFile
-from shardmill.sources.formats.decoding import BLOCK_BYTES, head_of, raw_blocks
+from shardmill.sources.formats.decoding import BLOCK_BYTES, as_stream, head_of, raw_blocks
 from shardmill.sources.formats.detection import COMPRESSED, is_archive, is_hidden, is_workbook
 from shardmill.sources.paths import sort_out
 
@@ -143,20 +143,6 @@ def _zip(archive: InputFile) -> Members:
                     yield entry.filename, _chunks(member)
 
 
-class _Blocks(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(filter(None, self._blocks), b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
-
-
 class _WholeHeader(tarfile.TarInfo):
     """`tarfile` takes a cut-off or damaged header for the end of the archive."""
 
@@ -172,7 +158,7 @@ class _WholeHeader(tarfile.TarInfo):
 
 def _tar(archive: InputFile) -> Members:
     blocks = raw_blocks(archive, head_of(archive, Reading()).compression, BLOCK_BYTES)
-    with tarfile.open(fileobj=io.BufferedReader(_Blocks(blocks)), mode="r|", tarinfo=_WholeHeader) as opened:
+    with tarfile.open(fileobj=as_stream(blocks), mode="r|", tarinfo=_WholeHeader) as opened:
         for entry in opened:
             if entry.isfile() and (member := opened.extractfile(entry)):
                 yield entry.name, _chunks(member)

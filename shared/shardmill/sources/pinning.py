@@ -33,8 +33,9 @@ class Extent:
     def own(self, spans: list[PieceRange]) -> list[PieceRange]:
         """This entry's share of its file's spans."""
         detected = detected_in(spans)
-        # What the recipe says needs no pin, but checks must know continuous text.
-        detected = detected if "start" in detected or CONTINUOUS in detected.values() else {}
+        # What the recipe says needs no pin, but checks must know continuous text, and messages what is numbered.
+        is_needed = detected.keys() & {"start", "numbered"} or CONTINUOUS in detected.values()
+        detected = detected if is_needed else {}
         if by_bytes(spans):
             spans = clipped(spans, self.pin.start, self.pin.size)
         elif self.pin.start:

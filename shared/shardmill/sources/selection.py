@@ -24,6 +24,8 @@ from shardmill.sources.formats.detection import (
     format_by_name,
     is_code,
     is_description,
+    is_page,
+    is_page_asset,
     is_prose,
     uncompressed_name,
 )
@@ -143,7 +145,7 @@ def _other_splits(
 
 
 def _holds_records(file: InputFile) -> bool:
-    return format_by_name(file.name) not in (None, "text")
+    return format_by_name(file.name) not in (None, "text", "html")
 
 
 def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
@@ -153,6 +155,11 @@ def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
     """
     if spec.format in ("text", "document"):
         return set()
+    own = [file for file in files if not is_page_asset(file.name)]
+    rivals = [f for f in own if _holds_records(f) or (is_code(f.name) and not is_page(f.name))]
+    if sum(is_page(file.name) for file in own) > len(rivals):  # a web site
+        texts = [f for f in own if format_by_name(f.name) not in (None, "json") or is_prose(f.name)]
+        return {file.name for file in files} - {file.name for file in texts}
     records = [file for file in files if _holds_records(file)]
     data = records or [file for file in files if format_by_name(file.name) or is_prose(file.name)]
     stems = {file.name.rpartition(".")[0] for file in data}
@@ -170,7 +177,7 @@ _PART = re.compile(r"(?<![a-z])(part|shard|chunk|split|corpus|lines|sentences)(?
 
 def _among(files: list[InputFile]) -> Among:
     """Text files that are short for their number are articles, unless they are named as parts of a corpus."""
-    texts = [file for file in files if not _holds_records(file)]
+    texts = [file for file in files if not (_holds_records(file) or is_page(file.name))]
     if len(texts) < 2:
         return "alone"
     lasts = [file.name.rpartition("/")[2].lower() for file in texts]
@@ -192,7 +199,7 @@ def _placed(files: list[InputFile], spec: SourceSpec) -> list[InputFile]:
     detected = (("separator", "line"),) if isinstance(spec, HeldOutSpec) else ()
     return [
         file
-        if _holds_records(file)
+        if _holds_records(file) or is_page(file.name)
         else replace(
             file, detected=detected, among="records" if records and not format_by_name(file.name) else among
         )

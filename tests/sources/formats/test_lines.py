@@ -127,9 +127,9 @@ def test_an_older_encoding_needs_the_key(desk):
         ("a.dat", b"\x01\0\0\0\0\x02\0\0" * 9, "`format`"),
         ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-9], "cut off"),
         ("a.txt", "Go.\tVa.\nRun.\tCours.\nStop.\tArrête.\n", "`format: tsv`"),
-        ("a.wet.txt", "WARC/1.0\r\nWARC-Type: warcinfo\r\n", "a web crawl"),
-        ("a.html", "<p>The harbour opens at dawn.</p>", "a web page"),
-        ("a.txt", "<!DOCTYPE html>\n<html>", "a web page"),
+        ("a.wet.txt", "WARC/1.0\r\nWARC-Type: warcinfo\r\n", "a damaged archive"),
+        ("a.warc.gz", "<html>Access denied", "does not start as a WARC"),
+        ("a.xml", "<p>The harbour opens at dawn.</p>", "is XML"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

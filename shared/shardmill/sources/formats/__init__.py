@@ -1,37 +1,30 @@
-"""The file formats. A new one is a module with a `Format`, a line here, and its name in `FormatName`."""
+"""The readers of the file formats that `recipe/formats.py` lists."""
 
 import functools
 import pkgutil
 
+from shardmill.recipe.formats import FORMATS
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Format
 from shardmill.sources.formats.detection import is_cheap_to_cut, sniff
 
-__all__ = ["FORMATS", "detect_format", "format_named", "is_cheap_to_cut"]
+__all__ = ["detect_format", "format_named", "is_cheap_to_cut"]
 
-FORMATS = {
-    "jsonl": "shardmill.sources.formats.lines:JsonLines",
-    "json": "shardmill.sources.formats.json_array:JsonArray",
-    "parquet": "shardmill.sources.formats.columnar:Parquet",
-    "arrow": "shardmill.sources.formats.columnar:Arrow",
-    "csv": "shardmill.sources.formats.table:Csv",
-    "tsv": "shardmill.sources.formats.table:Tsv",
-    "text": "shardmill.sources.formats.lines:TextLines",
-    "separated": "shardmill.sources.formats.text:Text",
-    "document": "shardmill.sources.formats.lines:Document",
-    "generated": "shardmill.sources.computed:Generated",
-    # These read the copies that `cut` stores of a file that cannot be read by range.
-    "jsonl-copy": "shardmill.sources.formats.lines:CopiedJsonLines",
-    "text-copy": "shardmill.sources.formats.lines:CopiedTextLines",
-    "separated-copy": "shardmill.sources.formats.text:CopiedText",
-    "rows-copy": "shardmill.sources.formats.base:CopiedRows",
+# What a piece may name as its reader. A recipe cannot name the last four.
+_READERS = {
+    **{name: f"formats.{entry.reader}" for name, entry in FORMATS.items()},
+    **{f"{name}-copy": f"formats.{entry.copy}" for name, entry in FORMATS.items() if entry.copy},
+    "separated": "formats.text:Text",
+    "separated-copy": "formats.text:CopiedText",
+    "rows-copy": "formats.base:CopiedRows",
+    "generated": "computed:Generated",
 }
 
 
 @functools.cache
 def format_named(name: str) -> Format:
-    return pkgutil.resolve_name(FORMATS[name])()
+    return pkgutil.resolve_name(f"shardmill.sources.{_READERS[name]}")()
 
 
 def detect_format(file: InputFile, reading: Reading) -> Format:

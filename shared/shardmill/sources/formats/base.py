@@ -29,6 +29,9 @@ class PieceRange:
     details: dict[str, Any] = field(default_factory=dict)  # JSON values that `read` needs
 
 
+Refusal = Callable[[str | None], Rejected | None]  # judges a page by its URL
+
+
 @dataclass(frozen=True)
 class Piece:
     digest: str  # covers the bytes, and everything else that decides the records
@@ -36,6 +39,8 @@ class Piece:
     # Yields (row within the piece from 1, record). A record is a JSON-like value or a `Rejected`.
     # It is not called when the store has the tokens already.
     records: Callable[[], Iterator[tuple[int, Any]]]
+    # The same, from a format that can spare itself the pages that are refused.
+    records_unless: Callable[[Refusal], Iterator[tuple[int, Any]]] | None = None
 
 
 class Format:

@@ -76,6 +76,28 @@ def _frames(stream: BinaryIO, decompressor: Callable[[], Any]) -> Iterator[bytes
         raise EOFError
 
 
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest, self._given = blocks, memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(filter(None, self._blocks), b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        self._given += size
+        return size
+
+    def tell(self) -> int:
+        return self._given
+
+
+def as_stream(blocks: Iterator[bytes]) -> BinaryIO:
+    return io.BufferedReader(_Blocks(blocks))
+
+
 BOM = codecs.BOM_UTF8
 # Bytes that do not decode become a surrogate, so their line is invalid UTF-8 and is counted as broken.
 codecs.register_error("shardmill", lambda error: ("\udcff", getattr(error, "end", 0)))

@@ -3,33 +3,24 @@
 import re
 
 from shardmill.base.errors import ShardmillError
+from shardmill.recipe.formats import FORMATS
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import parse
 from shardmill.sources.formats.decoding import Head, head_of, refuse_other_encoding
 
-SUFFIXES = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
-    "csv": "csv",
-    "tsv": "tsv",
-    "tab": "tsv",
-    "txt": "text",
-    "text": "text",
-}
+SUFFIXES = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
 COMPRESSED = ("gz", "gzip", "zst", "zstd", "xz", "bz2")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", *WORKBOOKS)
 _PROSE = (".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex")
 _CODE = re.compile(
-    r".*\.(html?|xml|css|py|pyi|ipynb|sh|[ch](pp|c|xx)?|cs|cu|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs"
+    r".*\.(x?html?|xml|css|py|pyi|ipynb|sh|[ch](pp|c|xx)?|cs|cu|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs"
     r"|sql|ya?ml|toml)"
+)
+_PAGE_ASSET = re.compile(
+    r".*\.(css|m?js|map|xml|webmanifest|ico|webp|woff2?|ttf|eot)|(.*/)?robots\.txt"
+    r"|(.*/)?(_sources|_static|[^/]*_files)/.*"  # Sphinx's, and a browser's beside a saved page
 )
 # `train.pl` is Polish, and `corpus.cs` Czech.
 _CORPUS = re.compile(r"(corpus|train|valid|dev|test|.*\.[a-z]{2}-[a-z]{2})\.(cs|pl)")
@@ -92,6 +83,15 @@ def is_prose(name: str) -> bool:
     return uncompressed_name(_last(name)).endswith(_PROSE)
 
 
+def is_page(name: str) -> bool:
+    return format_by_name(name) == "html"
+
+
+def is_page_asset(name: str) -> bool:
+    """Whether a file may be a part of a web site, and no text of its own."""
+    return bool(_PAGE_ASSET.fullmatch(uncompressed_name(name.lower())))
+
+
 def is_code(name: str) -> bool:
     last = uncompressed_name(_last(name))
     return bool(_CODE.fullmatch(last)) and not _CORPUS.fullmatch(last)
@@ -99,7 +99,8 @@ def is_code(name: str) -> bool:
 
 def is_cheap_to_cut(name: str) -> bool:
     """Whether a file of this name can be cut without reading all of it."""
-    return format_by_name(name) in ("jsonl", "parquet", "text") and not _last(name).endswith(COMPRESSED)
+    entry, last = FORMATS.get(format_by_name(name) or ""), _last(name)
+    return entry is not None and last.removeprefix(uncompressed_name(last)).lstrip(".") in entry.cheap
 
 
 def _last(name: str) -> str:
@@ -118,9 +119,6 @@ _UNREADABLE = {
 _EXTRACT = "Extract its text into JSON Lines first"
 # Text that is mostly not meant to be trained. A `format` takes it as it is.
 _MARKUP = {
-    rb"WARC/\d\.\d+\r?\n": f"a web crawl (WARC or WET), whose headers would be trained. {_EXTRACT}",
-    rb"(?is)(<\?xml.{,200}?>\s*|<!--.{,2000}?-->\s*)*<(!doctype html|html|head|body)\b": "a web page, whose "
-    f"markup would be trained. {_EXTRACT}",
     rb"<\?xml |<mediawiki ": f"XML, whose markup would be trained. {_EXTRACT}",
     rb"\{\\rtf1": "an RTF file, whose markup would be trained. Save it as plain text",
     rb"WEBVTT|\d+\r?\n[\d:,.]+ --> ": f"a subtitle file, whose times would be trained. {_EXTRACT}",
@@ -146,7 +144,7 @@ def sniff(file: InputFile, reading: Reading) -> str:
                 raise ShardmillError(f"{file.name} is {columnar}, not {reading.format}. Remove `format`.")
             return columnar
     name = reading.format or _by_content(file, head, named, reading)
-    if name != "arrow":
+    if FORMATS[name].utf8:
         refuse_other_encoding(file, reading)
     if reading.separator and name in ("csv", "tsv"):
         raise ShardmillError(f"{file.name} is a table, and `separator` is for plain text. Use `delimiter`.")
@@ -178,14 +176,15 @@ def _by_content(file: InputFile, head: Head, named: str | None, reading: Reading
 
 def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
     """The format of a file that is named as plain text, or as nothing known."""
+    for name, entry in FORMATS.items():
+        if entry.start and re.match(entry.start, head.text.lstrip()) and not is_prose(file.name):
+            return name
     as_it_is = "or set `format: document` to train on it as it is"
     for pattern, what in _MARKUP.items():
         if re.match(pattern, head.text.lstrip()) and not is_prose(file.name):
             raise ShardmillError(f"{file.name} is {what}, {as_it_is}.")
-    if is_markup(file.name):
-        raise ShardmillError(
-            f"{file.name} is a web page or XML, whose markup would be trained. {_EXTRACT}, {as_it_is}."
-        )
+    if is_xml(file.name):
+        raise ShardmillError(f"{file.name} is XML, whose markup would be trained. {_EXTRACT}, {as_it_is}.")
     if named is None and (file.among == "records" or is_code(file.name) or b"\0" in head.text):
         raise ShardmillError(
             f"{file.name} is in no known format. Set the source's `format` (`text` is a document a line, "
@@ -194,8 +193,8 @@ def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
     return "text" if is_prose(file.name) else _disguised(file, head) or "text"
 
 
-def is_markup(name: str) -> bool:
-    return uncompressed_name(_last(name)).endswith((".html", ".htm", ".xhtml", ".xml"))
+def is_xml(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith(".xml")
 
 
 def _is_json_lines(head: Head, named: str | None) -> bool:

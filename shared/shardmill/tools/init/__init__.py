@@ -20,11 +20,12 @@ from shardmill.building.planner import ReleasePlanner
 from shardmill.lanes.inputs import Inputs
 from shardmill.layouts import LAYOUTS
 from shardmill.layouts.suggesting import Keys
+from shardmill.recipe.formats import FormatName
 from shardmill.recipe.lane import Condition, Tokenizing
 from shardmill.recipe.load import load_recipe, own_recipes, packaged_folders
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.schema import SCHEMA_FILE
-from shardmill.recipe.source import FormatName, SourceSpec
+from shardmill.recipe.source import SourceSpec
 from shardmill.recipe.tokenizer import TokenizerSpec
 from shardmill.sources.listing import list_source, splits_of
 from shardmill.tokenizing import load_tokenizer

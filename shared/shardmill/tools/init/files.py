@@ -12,7 +12,14 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
-from shardmill.sources.formats.detection import format_by_name, is_code, is_markup, is_prose
+from shardmill.sources.formats.detection import (
+    format_by_name,
+    is_code,
+    is_page,
+    is_page_asset,
+    is_prose,
+    is_xml,
+)
 from shardmill.sources.listing import list_path
 from shardmill.sources.splits import split_of
 
@@ -97,14 +104,17 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
     if spec.format:
         return spec
     files, every = _listed(spec, store), _listed(spec.but(format="document"), store)
+    own = [file for file in every if not is_page_asset(file.name)]
+    if 2 * sum(is_page(file.name) for file in own) > sum(is_code(file.name) for file in own):
+        return spec
     documents = [file for file in every if is_code(file.name) or is_prose(file.name)]
-    known = [file for file in files if format_by_name(file.name)]
+    known = [file for file in files if format_by_name(file.name) and not is_page(file.name)]
     code = [file for file in documents if is_code(file.name)]
     # By size too, since a script may lie beside data, and a settings file among code.
     if len(documents) <= len(known) or sum(f.size for f in documents) <= sum(f.size for f in known):
         return spec
     is_prose_alone = not known and 2 * len(code) < len(documents)
-    if is_prose_alone or 2 * sum(is_markup(file.name) for file in code) > len(documents):
+    if is_prose_alone or 2 * sum(is_xml(file.name) for file in code) > len(documents):
         return spec
     guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
     return spec.but(format="document")

@@ -22,7 +22,7 @@ from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named
 from shardmill.sources.formats.base import PieceRange
-from shardmill.sources.pieces import cut_file
+from shardmill.sources.pieces import cut_file, detected_in
 from shardmill.sources.turns import conversation_column
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import Message
@@ -291,7 +291,7 @@ def _measured(blank: Survey, store: Store) -> Survey:
         piece, table = head
         unit = format_named(span.format).unit
         before = before if unit == "byte" and span.start else span.start
-        place = f"{file.name}, {'line' if unit == 'byte' else unit}"
+        place = f"{file.name}, {detected_in([span]).get('numbered', 'line' if unit == 'byte' else unit)}"
         found.account.add(found.name, piece, file.name)
         found.broken += piece.broken
         # What a wrong guess causes comes before records that are merely empty.
