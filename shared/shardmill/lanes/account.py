@@ -9,6 +9,7 @@ from shardmill.base.errors import Rejected
 from shardmill.base.models import Model
 from shardmill.base.notices import Notices
 from shardmill.base.store import PieceAccount
+from shardmill.filters.redaction import redacted
 from shardmill.lanes.questions import SourceTotals, questions
 from shardmill.lanes.unread import counted, describe_unread
 from shardmill.recipe.model import Recipe
@@ -29,7 +30,7 @@ class LaneAccount(Model):
     documents: int  # kept: records + extra_parts + repeated - dropped
     tokens: int  # of the kept documents, before any cut
     cut: dict[str, int] = {}  # tokens of kept documents that no shard holds, by reason
-    flagged: dict[str, int] = {}  # kept documents that deserve a look, by reason
+    flagged: dict[str, int] = {}  # kept documents that deserve a look, by reason, and redacted addresses
     examples: tuple[Example, ...] = ()  # where the first broken or empty records are
 
     @property
@@ -50,6 +51,7 @@ NOTES = {
     "spells_control_tokens": "control tokens are spelled out in {records}, and stay plain characters. "
     "The lane's `allow_tokens` names those that should become ids.",
 }
+_REDACTED = (("redacted_email", "e-mail"), ("redacted_ip", "IP"))
 
 
 @dataclass
@@ -89,6 +91,11 @@ class OpenAccount:
             for kind, text in NOTES.items():
                 if count := totals.dropped[kind] + totals.flagged[kind]:
                     texts[kind] = text.format(records=counted(count, "record"))
+            if emails_and_ips := [
+                (name, totals.flagged[key]) for key, name in _REDACTED if totals.flagged[key]
+            ]:
+                listed = (f"{count:,} {name} address{'es' * (count > 1)}" for name, count in emails_and_ips)
+                texts["redacted"] = f"redacted {' and '.join(listed)}."
             for kind, text in texts.items():
                 found.setdefault(kind, []).extend([f"{subject}: {text}"] * bool(text))
         for kind, said_of_each in found.items():
@@ -141,12 +148,12 @@ class OpenPieceAccount:
     broken: int = 0
     examples: list[tuple[int, str, str]] = field(default_factory=list)
 
-    def reject(self, row: int, rejected: Rejected) -> None:
+    def reject(self, row: int, rejected: Rejected, redact: tuple[str, ...] = ()) -> None:
         self.dropped[rejected.reason] += 1
         self.broken += rejected.broken
         worth_showing = rejected.broken or rejected.detail or rejected.reason == "empty"
         if worth_showing and self.dropped[rejected.reason] <= EXAMPLES_PER_PIECE:
-            self.examples.append((row, rejected.reason, rejected.detail[:300]))
+            self.examples.append((row, rejected.reason, redacted(rejected.detail, redact)[:300]))
 
     def close(self, rows: int, records: int) -> PieceAccount:
         return PieceAccount(

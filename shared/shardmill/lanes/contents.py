@@ -1,5 +1,6 @@
 """What a piece's records hold for one lane, up to the point where they are tokenized."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.filters.redaction import EXAMPLES, redacted
 from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
@@ -34,16 +36,22 @@ class PieceContents:
         self.passages: dict[int, Passage] = {}  # by row, as they were read
         select, entry_of = selector(job, self.account.flagged), entry_maker(job, self.account)
         flattened = reader_for(job) if job.sketched and (job.holds, job.kind) == ("chat", "text") else None
-        records = piece.records()
+        records, unredacted = piece.records(), entry_maker(job, OpenPieceAccount()) if job.redact else None
+        self._unredacted: dict[int, Entry] = {}  # of the records that had an address
         self.entries: list[Entry] = []
         for row, record in records if rows is None else (each for each in records if each[0] in rows):
             if type(record) is Passage:
                 self.passages[row] = record
             try:
-                record = select(record)
+                record = original = select(record)
+                if job.redact:
+                    record = redacted(original, job.redact, found := Counter[str]())
                 if sample:
-                    sample.offer(row, record)
-                self.entries.append(entry_of(row, record))
+                    sample.offer(row, record, original)
+                entry = entry_of(row, record)
+                if unredacted and found:
+                    entry = self._note_redaction(entry, unredacted(row, original))
+                self.entries.append(entry)
                 if flattened and (conversation := flattened.read_if_known(record)):
                     strips = job.options.reasoning == "strip"
                     self._spoken[row] = _spoken(conversation.without_reasoning() if strips else conversation)
@@ -54,7 +62,7 @@ class PieceContents:
             self._clean()
 
     def reject(self, row: int, rejected: Rejected) -> None:
-        self.account.reject(row, rejected)
+        self.account.reject(row, rejected, self._job.redact)
         self.rejected.setdefault(rejected.reason, []).append(row)
 
     def keep(self, rows: Collection[int]) -> None:
@@ -62,6 +70,15 @@ class PieceContents:
         if len(rows) < len(self.entries):
             self.entries = [entry for entry in self.entries if entry[0] in rows]
             self.__dict__.pop("stages", None)
+
+    def _note_redaction(self, entry: Entry, original: Entry) -> Entry:
+        """Counts the addresses in what is trained. The record keeps the origin that it has in any other lane."""
+        after, before = _as_text(entry[1]), _as_text(original[1])
+        for kind in self._job.redact:
+            if count := sum(after.count(example) - before.count(example) for example in EXAMPLES[kind]):
+                self.account.flagged[f"redacted_{kind}"] += count
+        self._unredacted[entry[0]] = original
+        return entry[0], entry[1], original[2], entry[3]
 
     @cached_property
     def stages(self) -> list[Texts]:
@@ -91,6 +108,7 @@ class PieceContents:
     def hashes(self) -> np.ndarray:
         # Read again, since a `transform` may have changed the records in place.
         records, read = dict(self._piece.records()), {entry[0]: entry for entry in self._read}
+        read |= self._unredacted
         found = [
             (record_hash(records[row]), read[row][2] or _hash(read[row][1]), _hash(value))
             for (row, *_), value in zip(self.entries, self.final(), strict=True)
@@ -116,6 +134,9 @@ class PieceContents:
         self.entries = []
         for (row, _, origin, _), text in zip(entries, texts, strict=True):
             if text:
+                # Cleaning can bring an address to light, as when it decodes `&#64;`.
+                text = redacted(text, self._job.redact, found := Counter[str]())
+                self.account.flagged.update({f"redacted_{kind}": count for kind, count in found.items()})
                 self.entries.append((row, text, origin, 0))
             else:
                 self.reject(row, Rejected("clean", broken=False))

@@ -15,6 +15,7 @@ from shardmill.base.digests import bytes_digest, digest, file_sha256
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.ngrams import FORMAT, Alphabet, HeldOutTexts, NgramIndex
+from shardmill.filters.redaction import REDACTION_VERSION, redacted
 from shardmill.filters.runs import FEWEST_WORDS, LONGEST_INSTRUCTION
 from shardmill.lanes.inputs import Inputs, files_digest
 from shardmill.lanes.records import ABSENT, value_at
@@ -70,7 +71,8 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
     spec, files, store = inputs.recipe.held_out[name], inputs.held_out[name], inputs.store
     if not files:
         return None
-    options = [spec.words, spec.field, spec.reading.model_dump(), inputs.tokenizer.digest]
+    options: list[Any] = [spec.words, spec.field, spec.reading.model_dump(), inputs.tokenizer.digest]
+    options += [REDACTION_VERSION, kinds] if (kinds := _redactions(inputs)) else []
     key = digest("n-grams", FORMAT, READING_VERSION, files_digest(files), options)
     note = store.note(key)
     if note is None or not store.has("blobs", note[0]):
@@ -174,8 +176,19 @@ class _Record(NamedTuple):
     is_plain: bool  # a line or document of a text file
 
 
+def _redactions(inputs: Inputs) -> list[tuple[str, ...]]:
+    return sorted({lane.redact for lane in inputs.recipe.lanes.values() if lane.redact})
+
+
 def _file_texts(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[str, list[str]]]:
-    """Where each record is, and its texts."""
+    """Where each record is, and its texts: as they are, and as a lane that redacts would have them."""
+    redactions = _redactions(inputs)
+    for where, texts in _texts_as_written(name, file, inputs):
+        others = (new for kinds in redactions for text in texts if (new := redacted(text, kinds)) != text)
+        yield where, [*texts, *others]
+
+
+def _texts_as_written(name: str, file: InputFile, inputs: Inputs) -> Iterator[tuple[str, list[str]]]:
     spec, lines = inputs.recipe.held_out[name], list[_Record]()
     for record in _records(name, file, inputs):
         if record.is_plain and not spec.separator:

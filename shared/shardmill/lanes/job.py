@@ -8,6 +8,7 @@ from shardmill.base.store import Store
 from shardmill.filters.chain import Chain
 from shardmill.filters.derived import Derived
 from shardmill.filters.near import SHINGLES, SKETCHES
+from shardmill.filters.redaction import REDACTION_VERSION
 from shardmill.recipe.functions import Function
 from shardmill.recipe.lane import Kind, Tokenizing
 from shardmill.recipe.source import Columns
@@ -35,6 +36,7 @@ class Job:
     group_by: str | None = None
     split: str | None = None  # the source's
     split_at: int | None = None  # the most tokens of a conversation's part, under `long: split`
+    redact: tuple[str, ...] = ()
 
     @property
     def kind(self) -> Kind:
@@ -55,6 +57,7 @@ class Job:
             self.columns.model_dump(exclude_defaults=True),
         ]
         shape += [*self.filters.rewrites.values(), self.split, self.split_at]
+        shape += [REDACTION_VERSION, self.redact] if self.redact else []
         return digest(READING_VERSION, TOKENS_VERSION, self.tokenizer.digest, options, functions, shape)
 
     @cached_property

@@ -164,7 +164,7 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
             except ShardmillError as error:
                 raise type(error)(f"Source `{name}`: {error}") from None
             job = replace(job, split_at=split_at if job.kind == "chat" else None, group_by=spec.group_by)
-            jobs[name] = replace(job, filters=filters, sketched=sketched, hashed=hashed)
+            jobs[name] = replace(job, filters=filters, sketched=sketched, hashed=hashed, redact=spec.redact)
     if len({job.kind for job in jobs.values()}) > 1:
         raise ShardmillError(f"Lane `{lane}` has both text and chat sources. Split it, or set `kind: text`.")
     for job in jobs.values():
@@ -177,6 +177,12 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
             )
         encoder_for(job)
     return jobs
+
+
+def redacted_in(source: str, recipe: Recipe) -> list[str]:
+    """What any lane redacts in the source. Whatever shows or copies its records redacts that too."""
+    lanes = (lane for lane in recipe.used_lanes if source in recipe.sources_of(lane))
+    return sorted({kind for lane in lanes for kind in recipe.lanes[lane].redact})
 
 
 def _is_sketched(lane: str, recipe: Recipe) -> bool:

@@ -1,5 +1,6 @@
 """The hashes by which later builds know a removed record, and a source's file without such records."""
 
+import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,11 +10,12 @@ import numpy as np
 
 from shardmill.base.documents import bounds_of, hashes_of
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.filters.redaction import redacted
 from shardmill.filters.removals import Removal, merged
 from shardmill.lanes.contents import PieceContents, record_hash
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
-from shardmill.lanes.piece import encoder_for, jobs_of
+from shardmill.lanes.piece import encoder_for, jobs_of, redacted_in
 from shardmill.lanes.screening import removed_signatures
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Piece
@@ -49,9 +51,21 @@ def _sketches(texts: Sequence[str]) -> np.ndarray:
 
 
 def without_removed(data: bytes, source: str, file: InputFile, inputs: Inputs) -> bytes:
-    """The bytes of a `copy_to` file, less the lines of removed records. Lanes may not have read all of it."""
-    if not inputs.removals:
+    """The bytes of a `copy_to` file, less the lines of removed records, and redacted as its lanes are."""
+    data = _without_removed_lines(data, source, file, inputs) if inputs.removals else data
+    if not (kinds := redacted_in(source, inputs.recipe)):
         return data
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return redacted(data.decode(), kinds).encode()
+    raise ShardmillError(
+        f"Source `{source}`: `copy_to` would put the addresses that `redact` replaces into the release, since "
+        f"{file.name} is not plain UTF-8 text. Take `copy_to` out, and use `shardmill export --to jsonl`."
+    )
+
+
+def _without_removed_lines(data: bytes, source: str, file: InputFile, inputs: Inputs) -> bytes:
+    """Lanes may not have read all of the file."""
     recipe = inputs.recipe
     lanes = [lane for lane in recipe.used_lanes if source in recipe.sources_of(lane)]
     jobs = {lane: jobs_of(lane, inputs)[source] for lane in lanes}

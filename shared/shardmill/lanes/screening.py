@@ -23,7 +23,7 @@ from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
 from shardmill.lanes.parts import LanePiece, detail_of
-from shardmill.lanes.piece import set_threshold
+from shardmill.lanes.piece import redacted_in, set_threshold
 from shardmill.recipe.filters import near_threshold
 from shardmill.sources.files import LocalFile
 
@@ -200,6 +200,7 @@ class Screening:
                         "used": file.used,
                         "reading": extent.reading.model_dump(mode="json"),
                         "field": job.field,
+                        "redact": redacted_in(source, self._inputs.recipe),
                     }
                     first = min(extent.taken.values()).digest
                     self._inputs.store.put_note(

@@ -5,7 +5,7 @@ A built-in filter is registered by a key of `Filter`, and measured by the module
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from shardmill.base.display import nearest
 from shardmill.base.models import Model
@@ -204,7 +204,16 @@ def near_threshold(dedup: Dedup) -> float | None:
     return dedup.near if isinstance(dedup, Near) else Near().near if dedup == "near" else None
 
 
+Redacted = Literal["email", "ip"]
+Redact = Annotated[
+    tuple[Redacted, ...],
+    BeforeValidator(_listed, json_schema_input_type=list[Redacted] | Redacted),
+    AfterValidator(lambda kinds: tuple(sorted(set(kinds)))),
+]
+
+
 class Filtering(Model):
+    redact: Redact = Field((), description="Addresses to replace with example values: `email`, `ip` or both.")
     filters: Filters = Field((), description="Quality, language and your own filters, run in order.")
     dedup: Dedup = Field("none", description="Drop copies, or near-copies too, within the lane.")
 

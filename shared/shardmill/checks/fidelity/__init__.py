@@ -24,6 +24,7 @@ from shardmill.checks.fidelity.expected import Document, Expected
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import jobs_of
+from shardmill.lanes.sampling import digest_without_addresses
 from shardmill.layouts.shards import Block
 from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Index, SetRecord, ShardRecord, TokenizerRecord
@@ -148,6 +149,8 @@ class ShardComparison:
             if row not in piece.seen and sum(lengths.values()) <= LARGEST_WHOLE:
                 document = replace(document, parts=parts)
             piece.seen.add(row)
+        if "rest" in kept and kept["rest"] != digest_without_addresses(kept["record"]):
+            found.append("has a record in which `redact` changed more than addresses")
         rewritten = json.loads(kept["text"]) if "text" in kept else None
         for fault in [*found, *faults(document, json.loads(kept["record"]), rewritten, piece.expected)]:
             where = self._lock.locate(int(span["file"]), int(span["piece"]), row)
