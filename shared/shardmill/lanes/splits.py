@@ -73,6 +73,8 @@ def _sizes(
     known = {name: len(pins) for name, pins in kept.items() if _keeps(spec, lanes[name], previous)}
     if len(known) == len(lanes) or (known and len(known) == len(kept) and not spec.packs_rows):
         return known  # an added corpus adds no validation data, so scores stay comparable
+    if not kept and (previous.validation | previous.suspended).keys() & spec.weights.keys() - weights.keys():
+        return {}  # the whole split waits for a missing source, and the other lanes have been trained on
     if spec.val_from == "tail" and not spec.packs_rows:
         return {next(iter(lanes)): size}
     shares = [weights[name] or sum(len(part.kept()[0]) for part in lane) for name, lane in lanes.items()]
