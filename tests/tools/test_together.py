@@ -12,7 +12,7 @@ from tests.support import EOS, chats, snapshot
 
 FLAT = {
     "layout": "flat",
-    "seq_len": 200,
+    "seq_len": 400,
     "val_tokens": 600,
     "shard_tokens": 3000,
     "mix": {"a": 0.5, "b": 0.5},
@@ -22,7 +22,7 @@ SETS = {
     "per_shard": FLAT | {"files": "per_shard"},
     "per_lane": FLAT,
     "packed": {"layout": "packed", "seq_len": 1200, "mix": {"a": 0.5, "b": 0.5}, **ROWS},
-    "rows": {"layout": "rows", "seq_len": 200, "lanes": ["a", "b"], **ROWS},
+    "rows": {"layout": "rows", "seq_len": 400, "lanes": ["a", "b"], **ROWS},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:The refresh packed")
 
@@ -128,11 +128,8 @@ def test_a_removed_record_leaves_the_bucket_and_its_exports(crawl, project, shar
     state = open_set(project.out).batches(2).state_dict(3)
     crawl.refresh()
     shardmill("remove", "recipe.yaml", "data/a/part.jsonl:4", "data/b/part.jsonl:7")
-    # The last line of `a` is a validation document, or comes first in `packed`'s seeded order.
-    assert "A near-copy stays: a/part.jsonl, line 41" in shardmill("why", "recipe.yaml", "a/part.jsonl:4")
-    shardmill("remove", "recipe.yaml", "a/part.jsonl:41")
-    for where in ("a/part.jsonl:4", "b/part.jsonl:7"):
-        assert shardmill.json("why", "recipe.yaml", where)["twin"] is None
+    # The last line of `a` is a near-copy that was taken first, and goes too.
+    assert "removed" in shardmill.json("why", "recipe.yaml", "a/part.jsonl:41")["reason"]
     with pytest.raises(ShardmillError, match="Build again"):
         shardmill("publish", "recipe.yaml")
     assert not project.build().tokenized

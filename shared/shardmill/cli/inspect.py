@@ -24,11 +24,20 @@ from shardmill.tools.report import show_sets
 WIDEST = 120
 
 
+def _shard_index(name: str) -> int:
+    return -1 - int(name.removeprefix("val_")) if name.startswith("val_") else int(name)
+
+
 def inspect(
     folder: FolderArgument,
     set_name: Annotated[str | None, typer.Option("--set", metavar="NAME", help="Show only this set.")] = None,
     lane: Annotated[str | None, typer.Option(metavar="NAME", help="Take samples from this lane.")] = None,
-    shard: Annotated[int | None, typer.Option(metavar="INDEX", help="Take samples from this shard.")] = None,
+    shard: Annotated[
+        int | None,
+        typer.Option(
+            metavar="INDEX", parser=_shard_index, help="Take samples from this shard, such as 3 or val_0."
+        ),
+    ] = None,
     samples: Annotated[
         int | None,
         typer.Option(

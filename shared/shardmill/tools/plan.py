@@ -131,7 +131,7 @@ class Forecaster:
     def _take_piece(self, slot: PieceRef) -> None:
         extent, span, found = slot.extent, slot.span, self._found
         digest = noted = known_digest(extent.file, span, self._store)
-        if noted and extent.locked_digest(slot.number) not in (None, noted):  # so that the edit is reported
+        if noted and extent.locked_digest(slot.number) not in (None, "", noted):  # so an edit is reported
             extent.taken[slot.number] = PinnedPiece(slot.number, span.start, 0, noted)
         if digest is None:
             if (

@@ -177,7 +177,8 @@ def test_choices_narrow_the_samples_and_wrong_ones_are_explained(project, shardm
     for arguments, message in [
         ([project.out, "--set", "pakced"], "Did you mean `packed`"),
         ([project.out, "--set", "rows", "--lane", "talk"], "no lane `talk`. There are: web"),
-        ([project.out, "--set", "packed", "--shard", 7], "The shards are: -1, 0"),
+        ([project.out, "--set", "packed", "--shard", 7], "The shards are: val_0, 0"),
+        ([project.out, "--set", "packed", "--shard", "val_7"], "no shard val_7"),
         ([project.out, "--html", project.out / "page.html"], "outside it"),
         (["out"], "It holds the releases: demo"),
     ]:

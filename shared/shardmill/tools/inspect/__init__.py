@@ -11,6 +11,7 @@ from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.layouts import layout_of
 from shardmill.layouts.shards import Block, Unreadable
 from shardmill.recipe.tokenizer import TokenizerSpec
+from shardmill.release.findings import shard_name
 from shardmill.release.index import INDEX_FILE, TOKENIZER_FOLDER, Index, SetRecord, ShardRecord
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.files import find_tokenizer
@@ -47,11 +48,12 @@ class OpenRelease:
         if shard is not None:
             indexes = sorted({each.index for record in records for each in shards_of(record, lane)})
             if shard not in indexes:
-                listed = ", ".join(
-                    map(str, indexes if len(indexes) <= 12 else [*indexes[:8], "...", indexes[-1]])
-                )
+                names = list(map(shard_name, indexes))
+                listed = ", ".join(names) if len(names) < 9 else f"{names[0]} to {names[-1]}"
                 owner = f"Lane `{lane}` is in" if lane else "There is"
-                raise ShardmillError(f"{owner} no shard {shard}. The shards are: {listed or 'none'}.")
+                raise ShardmillError(
+                    f"{owner} no shard {shard_name(shard)}. The shards are: {listed or 'none'}."
+                )
             records = [record for record in records if shards_of(record, lane, shard)]
         return records
 

@@ -117,7 +117,8 @@ class Sample:
     def facts(self) -> str:
         split = " (validation)" if self.split == "validation" else ""
         part = "" if self.whole else ", part of a longer document"
-        return f"shard {shard_name(self.shard)}{split}, {self.trained_tokens:,} of {self.tokens:,} tokens trained{part}"
+        tokens = f"{self.trained_tokens:,} of {self.tokens:,} tokens {'scored' if split else 'trained'}"
+        return f"shard {shard_name(self.shard)}{split}, {tokens}{part}"
 
 
 def samples_of(
