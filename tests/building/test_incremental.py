@@ -10,7 +10,16 @@ from tests.support import Project, chats, snapshot, texts
 
 
 def flat(mix, **keys):
-    return {"main": {"layout": "flat", "mix": mix, "val_tokens": 200, "shard_tokens": 2000, **keys}}
+    return {
+        "main": {
+            "layout": "flat",
+            "mix": mix,
+            "val_tokens": 200,
+            "val_from": "tail",
+            "shard_tokens": 2000,
+            **keys,
+        }
+    }
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_new_names_change_no_shard(refreshed):
 def test_a_source_that_misses_a_build_returns_as_it_was(refreshed):
     folder = refreshed.project.folder
     (folder / "a").rename(folder / "away")
-    assert "an optional source is missing" in refreshed.build()[0]
+    assert "no longer in the lane. They may return" in refreshed.build()[0]
     (folder / "away").rename(folder / "a")
     refreshed.build()
     assert refreshed.data() == refreshed.shards

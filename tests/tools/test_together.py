@@ -12,7 +12,7 @@ from tests.support import EOS, chats, snapshot
 
 FLAT = {
     "layout": "flat",
-    "seq_len": 400,
+    "seq_len": 200,
     "val_tokens": 600,
     "shard_tokens": 3000,
     "mix": {"a": 0.5, "b": 0.5},
@@ -22,7 +22,7 @@ SETS = {
     "per_shard": FLAT | {"files": "per_shard"},
     "per_lane": FLAT,
     "packed": {"layout": "packed", "seq_len": 1200, "mix": {"a": 0.5, "b": 0.5}, **ROWS},
-    "rows": {"layout": "rows", "seq_len": 400, "lanes": ["a", "b"], **ROWS},
+    "rows": {"layout": "rows", "seq_len": 200, "lanes": ["a", "b"], **ROWS},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:The refresh packed")
 
@@ -153,7 +153,10 @@ def test_a_stage_goes_on_through_links_in_a_fetched_copy_without_the_withheld_la
     project.recipe(
         {name: project.jsonl(f"{name}.jsonl", records) for name, records in data.items()},
         lanes={"secret": {"withhold": "under review"}, "web2": {"link": "web"}, "talk2": {"link": "talk"}},
-        sets={name: SETS["per_shard"] | {"folder": name, "mix": mix} for name, mix in mixes.items()},
+        sets={
+            name: SETS["per_shard"] | {"folder": name, "mix": mix, "long": "cut"}
+            for name, mix in mixes.items()
+        },
         publish={"url": (url := (project.folder / "bucket").as_uri())},
     )
     project.build()
