@@ -157,3 +157,16 @@ def test_locked_refuses_other_shards_for_a_release_that_holds_no_recipe(project,
     with_min_chars(project, 10)
     project.build(locked=True)
     assert snapshot(project.out) == first
+
+
+def test_an_edited_list_of_domains_makes_the_release_stale(project):
+    records = [{"text": text, "url": f"https://site{n % 2}.example/"} for n, text in enumerate(texts(10))]
+    (project.folder / "rivals.txt").write_text("other.example\n")
+    lanes = {"web": {"filters": [{"url": {"block": "rivals.txt"}}]}}
+    project.recipe({"web": project.jsonl("web.jsonl", records)}, lanes=lanes)
+    project.build()
+    assert b"rivals" not in (project.out / "shardmill.recipe.json").read_bytes()
+    (project.folder / "rivals.txt").write_text("site1.example\n")
+    assert "url.domains" in stale(project)
+    project.build()
+    assert project.documents("web") == texts(10)[::2]

@@ -10,7 +10,7 @@ import orjson
 from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
-from shardmill.base.digests import digest
+from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
 from shardmill.reader.opening import FORMAT
@@ -19,7 +19,9 @@ from shardmill.recipe.functions import find_function
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import PublishSpec, is_url, shown_url
 from shardmill.recipe.source import SourceSpec
+from shardmill.recipe.urls import Url
 from shardmill.release.index import Index
+from shardmill.sources.domains import find_list
 
 RECIPE_FILE = "shardmill.recipe.json"
 HIDDEN = "(not recorded)"
@@ -28,7 +30,7 @@ LONGEST_SHOWN = 120
 # Keys that decide no byte of a release. Of `publish`, only the card's keys do.
 _OPERATIONAL = {"refresh", "keep_releases", "may_shrink"}
 _CARD_KEYS = {"license", "language", "tags"}
-_PATH_KEYS = {"path", "chat_template", "fallback_template"}
+_PATH_KEYS = {"path", "chat_template", "fallback_template", "block", "allow"}
 _SECTIONS = {"sources", "lanes", "sets", "held_out"}
 _ORDERED = {"sources", "sets", "held_out", "mix"}
 
@@ -152,6 +154,8 @@ class _Resolver:
                 keys[name] = resolved
         if isinstance(model, Call) and self._workspace:
             keys["code"] = self._code(model)
+        if isinstance(model, Url) and self._workspace:
+            keys["domains"] = self._domains(model)
         return keys
 
     def _value(self, value: Any, key: str) -> Any:
@@ -199,6 +203,13 @@ class _Resolver:
         try:
             return find_function(call.but(options={}), self._recipe.folders).key[:8]
         except ShardmillError:  # a build says why
+            return "missing"
+
+    def _domains(self, options: Url) -> str:
+        try:
+            files = [find_list(name, self._recipe.folders) for name in (*options.block, *options.allow)]
+            return digest([bytes_digest(file.path.read_bytes()) for file in files])[:8]
+        except (ShardmillError, OSError):  # a build says why
             return "missing"
 
 
