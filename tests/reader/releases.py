@@ -66,9 +66,10 @@ def scratch(release, tmp_path_factory):
     return shutil.copytree(release, tmp_path_factory.mktemp("scratch") / "copy")
 
 
-def in_streams(monkeypatch, streams=4, chunk_slots=1000):
+def in_streams(monkeypatch, streams=4, chunk_slots=1000, planned=64):
     """Gives small sets the order of large ones."""
     monkeypatch.setattr("shardmill.reader.pools.SMALL", 0)
+    monkeypatch.setattr("shardmill.reader.batches.PLANNED", planned)
     monkeypatch.setattr("shardmill.reader.pools.CHUNK_SLOTS", chunk_slots)
     monkeypatch.setattr("shardmill.reader.pools.Pool.streams", (streams, streams))
 

@@ -198,8 +198,7 @@ def run(versions, layout, phases):
 @pytest.fixture
 def short_plans(monkeypatch):
     """And streams, as a large set has."""
-    monkeypatch.setattr("shardmill.reader.batches.PLANNED", 16)
-    in_streams(monkeypatch)
+    in_streams(monkeypatch, planned=16)
 
 
 every_layout = pytest.mark.parametrize("layout", ["flat", "packed", "rows"])

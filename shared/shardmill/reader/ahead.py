@@ -12,7 +12,7 @@ from shardmill.reader.order import Streams
 from shardmill.reader.pools import Pool, Validation
 from shardmill.reader.schedule import Drawn
 
-MOST_AHEAD = 1 << 30  # bytes
+MOST_AHEAD, ROUNDED = 1 << 30, 1 << 20  # bytes
 SPARE = 1.5  # times the open chunks, since the next are fetched before those are done with
 
 
@@ -55,7 +55,7 @@ def least_cache(contents: SetContents, pools: Sequence[Pool], world_size: int) -
     for pool in pools:
         lanes.setdefault(id(pool.shards), []).append(pool)
     total = sum(_open_bytes(contents, own[0], len(own), world_size) for own in lanes.values())
-    return math.ceil(total / (1 << 20)) << 20
+    return math.ceil(total / ROUNDED) * ROUNDED
 
 
 def _open_bytes(contents: SetContents, pool: Pool, repeats: int, world_size: int) -> float:

@@ -71,7 +71,7 @@ class Batches:
         return self
 
     def __next__(self) -> Batch:
-        return self._batch(self._advance(), self._shift)
+        return self._next(self._shift)
 
     def __len__(self) -> int:
         """The batches that are left."""
@@ -180,13 +180,14 @@ class Batches:
         elif self._epochs or not number:
             self._go_to(history, step, self._epochs)
 
-    def _advance(self, alone: bool = False) -> int:
-        """The next step. A DataLoader's workers take the steps in turn, unless one reads `alone`."""
+    def _next(self, shift: bool, alone: bool = False) -> Batch:
+        """A DataLoader's workers take the steps in turn, unless one reads `alone`. A step that fails is not passed."""
         worker, workers = (not alone and loader_worker()) or (0, 1)
         if worker >= len(self):
             raise StopIteration
+        batch = self._batch(self._step + worker, shift)
         self._step, self._indexed = self._step + workers, False
-        return self._step - workers + worker
+        return batch
 
     @property
     def _planned_steps(self) -> int:

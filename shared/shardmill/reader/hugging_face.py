@@ -52,7 +52,7 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         if alone and (loader_worker() or [0])[0]:
             return iter(())
         return _Iterator(
-            batches, lambda: self._inputs(batches, batches._advance(alone), self._flatten and not alone)
+            batches, lambda: self._inputs(batches._next(False, alone), self._flatten and not alone)
         )
 
     def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -66,13 +66,12 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         # Under `Trainer` they come plain, and the model's guard joins them once each process has its own.
         return flattened(rows) if "cu_seq_lens_q" in examples[0] else rows
 
-    def _inputs(self, batches: Any, step: int, flatten: bool) -> Inputs:
-        batch = batches._batch(step, False)
+    def _inputs(self, batch: Mapping[str, np.ndarray], flatten: bool) -> Inputs:
         ids, positions = batch["input_ids"], batch["position_ids"]
         # The model shifts the labels, so a document's first would be predicted from the document before it.
         labels = np.where(batch["loss_mask"] & (positions > 0), ids, IGNORED)
         if (
-            batches._shift
+            self._batches._shift
         ):  # the last token is only a label, and a model of `seq_len` positions has none for it
             positions[:, -1] = np.minimum(positions[:, -1], max(1, ids.shape[1] - 2))
         inputs = dict(zip(TENSORS, map(torch.from_numpy, (ids, labels, positions)), strict=True))

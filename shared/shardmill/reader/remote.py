@@ -210,8 +210,12 @@ class RemoteFiles(Storage):
             nonlocal garbled
             try:
                 return json.loads(self._transport.get(name))
-            except (Absent, Denied):
+            except Absent:
                 return None
+            except Denied:  # over HTTP, S3 says so of a missing file
+                if isinstance(self._transport, Http):
+                    return None
+                raise
             except ValueError:
                 if (garbled := garbled + 1) > 1 and name == POINTER_FILE:
                     return None

@@ -23,6 +23,7 @@ ATTEMPTS = 8
 FIRST_PAUSE = 0.5  # seconds. It doubles, so the attempts span a minute
 LONGEST_PAUSE = 330  # the Hub counts its rate limits over five minutes
 PIECE = 1 << 20
+CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "fsspec[sftp]"}
 FSSPEC_PIECE = 1 << 24
 MOST_SKIPPED = 1 << 26  # bytes before a range, from a server that sends only whole files
 
@@ -85,7 +86,7 @@ class Transport:
 
 
 class Denied(Refused):
-    """It is also what S3 says of a missing file, to those who may not list the bucket."""
+    """The credentials are missing, or may not read it."""
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
@@ -242,7 +243,11 @@ class Fsspec(Transport):
         super().__init__(url)
         self._opened: tuple[int, Any, str] | None = None
         with fsspec_errors(f"The URL {shown_url(url)}", "read"):
-            self._system()
+            try:
+                self._system()
+            except ImportError:
+                client = CLIENTS.get(url.partition(":")[0], "fsspec")
+                raise ShardmillError(f"Reading {shown_url(url)} needs its client: `pip install {client}`.") from None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_opened": None}
