@@ -48,7 +48,7 @@ def fine_tune(data: OpenSet, steps: int, scratch: str) -> bool:
     with torch.no_grad():
         before = model(**first).loss.item()
 
-    dataset = data.batches(1).for_transformers()
+    dataset = data.batches(1).for_transformers(model=model)
     settings = TrainingArguments(
         scratch,
         max_steps=steps,
@@ -74,7 +74,9 @@ def fine_tune(data: OpenSet, steps: int, scratch: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "folder", nargs="?", help="a `packed` set with SmolLM2's tokenizer; default: a sample"
+        "folder",
+        nargs="?",
+        help="the folder or URL of a `packed` set with SmolLM2's tokenizer; default: a sample",
     )
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()

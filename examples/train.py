@@ -42,7 +42,7 @@ class TinyModel(nn.Module):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", help="a set's folder")
+    parser.add_argument("folder", help="a set's folder, or a release's URL")
     parser.add_argument("--name", help="the set, where the folder holds several")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--batch-size", type=int, default=2)

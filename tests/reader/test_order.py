@@ -18,13 +18,16 @@ from tests.support import chats, poke, texts
 
 def steps_of(data, global_size, world_size, count=None, state=None, **keys):
     """The rows of all ranks at each step."""
-    ranks = [batches(data, global_size // world_size, 5, rank, world_size, **keys) for rank in range(world_size)]
+    ranks = [
+        batches(data, global_size // world_size, 5, rank, world_size, **keys) for rank in range(world_size)
+    ]
     for each in ranks if state else ():
         each.load_state_dict(state)
     assert len({len(each) for each in ranks}) == 1
     steps = itertools.islice(zip(*ranks, strict=True), count)
     return [
-        Counter(row.tobytes() for batch in step for row in batch["input_ids"] if (row != PAD).any()) for step in steps
+        Counter(row.tobytes() for batch in step for row in batch["input_ids"] if (row != PAD).any())
+        for step in steps
     ]
 
 
@@ -59,7 +62,10 @@ def test_epochs_end_on_all_ranks_together_and_a_longer_run_goes_on_from_there(re
     assert steps_of(data, 7, 1, None, state, epochs=1, shift=False) == []
     assert sum(steps_of(data, size, size, None, state, epochs=3, shift=False), Counter()) == epoch + epoch
     assert sum(steps_of(data, 7, 1, epochs=1, shift=False, after=state), Counter()) == epoch
-    assert len(data.batches(1, epochs=1, shift=False, after=data.batches(1, shift=False).state_dict(3))) == 2 * len(ids) - 3
+    assert (
+        len(data.batches(1, epochs=1, shift=False, after=data.batches(1, shift=False).state_dict(3)))
+        == 2 * len(ids) - 3
+    )
 
 
 def test_by_weight_an_epoch_is_as_many_windows_as_the_lanes_hold(release):
@@ -73,11 +79,18 @@ def test_by_weight_an_epoch_is_as_many_windows_as_the_lanes_hold(release):
 
 def test_validation_by_lane_scores_only_that_lane(release):
     def targets(batches):
-        return Counter(np.concatenate([batch["target_ids"][batch["loss_mask"]] for batch in batches]).tolist())
+        return Counter(
+            np.concatenate([batch["target_ids"][batch["loss_mask"]] for batch in batches]).tolist()
+        )
 
     data = open_set(release / "packed")
     talk, prose = (targets(data.validation(2, lane=lane)) for lane in ("talk", "prose"))
-    assert talk + prose == targets(data.validation(2)) and (talk[256], prose[258]) == (0, 0) and talk[258] and prose[256]
+    assert (
+        talk + prose == targets(data.validation(2))
+        and (talk[256], prose[258]) == (0, 0)
+        and talk[258]
+        and prose[256]
+    )
     assert {each["lane"] for each in data.validation(99, lane="prose").trace(0)} == {"prose"}
     rows = open_set(release / "rows")
     assert take(rows.validation(2, lane="prose"), 99) == take(rows.validation(2), 99)
@@ -89,18 +102,30 @@ def test_even_validation_ends_on_all_ranks_together(release):
     data = open_set(release / "rows")
     count = len(data.validation(1))
     assert [len(data.validation(1, rank, count - 1)) for rank in (0, 1)] == [2, 1]
-    assert [batch["loss_mask"].any() for batch in data.validation(1, 1, count - 1, even=True)] == [True, False]
+    assert [batch["loss_mask"].any() for batch in data.validation(1, 1, count - 1, even=True)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
-    "file", ["flat/prose.u32", "flat/talk.mask.u8", "packed/shard-00001.npz", "rows/train_0001.npy", "rows/documents/train_0001.spans"]
+    "file",
+    [
+        "flat/prose.u32",
+        "flat/talk.mask.u8",
+        "packed/shard-00001.npz",
+        "rows/train_0001.npy",
+        "rows/documents/train_0001.spans",
+    ],
 )
 def test_a_flipped_bit_is_an_error_before_any_row_of_its_file(copy, file):
     layout, stem = file.partition("/")[0], file.rpartition("/")[2].partition(".")[0]
     poke(copy / file, "u1", 200, (copy / file).read_bytes()[200] ^ 1)
     given = []
     with pytest.raises(ShardmillError, match=f"{file} is damaged"):
-        given.extend(batch["input_ids"][0] for batch in batches(open_set(copy / layout), 1, shift=False, epochs=1))
+        given.extend(
+            batch["input_ids"][0] for batch in batches(open_set(copy / layout), 1, shift=False, epochs=1)
+        )
     if layout == "flat":
         assert not any(stem.encode() in bytes(row[row < 256].tolist()) for row in given)
     elif layout == "rows":
@@ -117,16 +142,23 @@ def test_a_release_without_its_manifest_is_refused(copy):
 def test_a_set_that_opens_during_a_swap_is_the_old_release_or_the_new(project, exchanges, monkeypatch):
     wanted = []
     for number in range(2):
-        project.recipe({"a": project.jsonl("a.jsonl", texts(40, f"text {number}"))}, sets={"main": {"layout": "flat", "folder": "main", "shard_tokens": 200, "files": "per_shard"}})
+        project.recipe(
+            {"a": project.jsonl("a.jsonl", texts(40, f"text {number}"))},
+            sets={"main": {"layout": "flat", "folder": "main", "shard_tokens": 200, "files": "per_shard"}},
+        )
         shutil.rmtree(project.out, ignore_errors=True)
         project.build()
-        wanted.append(take(batches(open_set(shutil.copytree(project.out, project.folder / str(number))), 9), 1))
+        wanted.append(
+            take(batches(open_set(shutil.copytree(project.out, project.folder / str(number))), 9), 1)
+        )
     if not exchanges:
         monkeypatch.setattr("shardmill.base.disk._exchange", lambda a, b: False)
 
     def swap():
         for number in range(25):
-            replace_folder(shutil.copytree(project.folder / str(number % 2), project.folder / "next"), project.out)
+            replace_folder(
+                shutil.copytree(project.folder / str(number % 2), project.folder / "next"), project.out
+            )
 
     (thread := threading.Thread(target=swap)).start()
     found = []

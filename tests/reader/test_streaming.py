@@ -92,7 +92,9 @@ def test_a_published_release_is_pinned_over_http(project, shardmill):
     first = published(project, shardmill, url=(project.folder / "bucket").as_uri())
     with Server(project.folder) as server:
         check_pinning(project, shardmill, f"{server.url}/bucket/", first)
-        (project.folder / "bucket/shardmill-release.json").write_text('{"form')  # as a killed publish may leave it
+        (project.folder / "bucket/shardmill-release.json").write_text(
+            '{"form'
+        )  # as a killed publish may leave it
         assert same(f"{server.url}/bucket", project.out)
 
 
@@ -111,7 +113,9 @@ def test_a_published_release_is_pinned_on_the_hub(project, shardmill, hub, monke
         open_set("hf://datasets/me/demo")
 
 
-@pytest.mark.parametrize("archive", sorted((ROOT / "tests/compatibility").glob("*.tar.xz")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "archive", sorted((ROOT / "tests/compatibility").glob("*.tar.xz")), ids=lambda p: p.name
+)
 def test_a_release_of_an_earlier_format_is_streamed_and_checked(archive, tmp_path):
     with tarfile.open(archive) as opened:
         opened.extractall(tmp_path, [each for each in opened if "out/frozen" in each.name], filter="data")
@@ -143,7 +147,9 @@ def test_it_survives_a_server_that_drops_stalls_truncates_and_corrupts(server, r
 def test_a_fault_that_stays_is_an_error_that_names_the_file(server, fault, monkeypatch):
     data = open_set(server.url.replace("//", "//me:secret@") + "?key=secret", "packed").batches(40)
     monkeypatch.setattr("shardmill.reader.transports.TIMEOUT", 0.05 if fault == "stall" else 30)
-    spoiled = itertools.chain([fault] * 4, itertools.repeat("drop" if fault in ("stall", "truncate") else fault))
+    spoiled = itertools.chain(
+        [fault] * 4, itertools.repeat("drop" if fault in ("stall", "truncate") else fault)
+    )
     # Halves that kept coming would make a whole file in the end.
     server.fault = lambda name: next(spoiled) if "00002.npz" in name else None
     with pytest.raises(ShardmillError, match=r"packed/shard-00002\.npz") as failure:
@@ -155,7 +161,10 @@ def test_a_fault_that_stays_is_an_error_that_names_the_file(server, fault, monke
 
 
 def test_a_broken_download_goes_on_where_it_broke(server, release):
-    data, size = open_set(server.url, "packed").batches(40), (release / "packed/shard-00001.npz").stat().st_size
+    data, size = (
+        open_set(server.url, "packed").batches(40),
+        (release / "packed/shard-00001.npz").stat().st_size,
+    )
     faults = iter([None, "truncate"])  # the first request asks for the size
     server.fault = lambda name: next(faults, None) if name.endswith("00001.npz") else None
     data._contents.files.size("packed/shard-00001.npz")
@@ -176,7 +185,10 @@ def test_a_server_without_ranges_and_a_damaged_cache_do_no_harm(server, release,
 def large(tmp_path_factory):
     """Small blocks stand for those of a large release."""
     project = Project(tmp_path_factory.mktemp("large"))
-    sources = {"a": project.jsonl("a.jsonl", texts(1000, "a", 200)), "b": project.jsonl("b.jsonl", chats(400))}
+    sources = {
+        "a": project.jsonl("a.jsonl", texts(1000, "a", 200)),
+        "b": project.jsonl("b.jsonl", chats(400)),
+    }
     sets = {
         "flat": {"layout": "flat", "mix": {"a": 1}, "seq_len": 64, "shard_tokens": 200_000},
         "chats": {"layout": "flat", "mix": {"b": 0.5, "a": 0.5}, "seq_len": 300, "files": "per_shard"},
@@ -198,7 +210,9 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["flat", "packed", "rows"])
-def test_four_machines_download_the_release_about_once_within_their_limits(large, name, tmp_path, monkeypatch):
+def test_four_machines_download_the_release_about_once_within_their_limits(
+    large, name, tmp_path, monkeypatch
+):
     small_blocks(monkeypatch)
     monkeypatch.setattr("shardmill.reader.ahead.ROUNDED", 1)
     size = sum(path.stat().st_size for path in (large / name).rglob("*.*"))
@@ -288,7 +302,10 @@ def test_a_part_is_downloaded_once_however_many_want_it(tmp_path):
 
 def test_a_machine_with_only_numpy_reads_a_published_release(project, shardmill, tmp_path_factory):
     """As after `pip install --no-deps`: `-S` hides every package but those linked here."""
-    first, slim = published(project, shardmill, url=(project.folder / "bucket").as_uri()), tmp_path_factory.mktemp("slim")
+    first, slim = (
+        published(project, shardmill, url=(project.folder / "bucket").as_uri()),
+        tmp_path_factory.mktemp("slim"),
+    )
     for folder in (*Path(np.__file__).parents[1].glob("numpy*"), ROOT / "shared/shardmill"):
         (slim / folder.name).symlink_to(folder)
     script = """

@@ -197,7 +197,11 @@ def test_trainer_counts_epochs_and_each_has_its_own_order(frozen, model, tmp_pat
     data = open_set(frozen, "packed")
     rows = [row for batch in ids(data.batches(1, shift=False, epochs=3), None) for row in batch]
     seen, steps = watched(model, len(rows[0])), -(-len(rows) // 3 // 7)
-    keys = {"dataloader_num_workers": workers, "dataloader_persistent_workers": workers > 0, "save_steps": steps + 1}
+    keys = {
+        "dataloader_num_workers": workers,
+        "dataloader_persistent_workers": workers > 0,
+        "save_steps": steps + 1,
+    }
     dataset = data.batches(1, epochs=1).for_transformers()
     trainer(model, dataset, tmp_path, num_train_epochs=3, per_device_train_batch_size=7, **keys).train()
     assert [row for batch in seen for row in batch] == rows
@@ -212,7 +216,9 @@ def test_trainer_stops_at_a_flipped_bit(frozen, model, tmp_path):
     path.write_bytes((data := path.read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
     seen = watched(model, np.load(path).shape[1])
     with pytest.raises(ShardmillError, match=f"{path.name} is damaged"):
-        trainer(model, open_set(tmp_path / "copy", "rows").batches(1, epochs=1).for_transformers(), tmp_path).train()
+        trainer(
+            model, open_set(tmp_path / "copy", "rows").batches(1, epochs=1).for_transformers(), tmp_path
+        ).train()
     assert not any(row in np.load(path).tolist() for batch in seen for row in batch)
 
 
@@ -238,7 +244,12 @@ json.dump([seen[:3], trainer.evaluate()["eval_loss"]], open(f"{folder}/{rank}.js
 
 def test_trainer_on_two_processes_reads_the_rows_of_one_and_evaluates_flattened(frozen, model, tmp_path):
     model.save_pretrained(tmp_path)
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    shared = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+    }
     processes = [
         subprocess.Popen(
             [sys.executable, "-c", TWO_PROCESSES, frozen, tmp_path, rank],
@@ -252,23 +263,33 @@ def test_trainer_on_two_processes_reads_the_rows_of_one_and_evaluates_flattened(
         for process in processes:
             process.kill()
     (first, loss), (second, _) = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
-    wanted = np.array(ids(open_set(frozen, "packed").batches(4, shift=False), 3)).reshape(3, 2, 1, -1).tolist()
+    wanted = (
+        np.array(ids(open_set(frozen, "packed").batches(4, shift=False), 3)).reshape(3, 2, 1, -1).tolist()
+    )
     assert [[a[1], b[1]] for a, b in zip(first, second, strict=True)] == wanted
     assert all(training and lengths for training, _, lengths in first + second) and loss > 0
 
 
 def test_collate_keeps_the_sequence_lengths(frozen):
     data = open_set(frozen, "packed")
-    dataset, wanted = data.batches(1).for_transformers(True), next(iter(data.batches(3).for_transformers(True)))
+    dataset, wanted = (
+        data.batches(1).for_transformers(True),
+        next(iter(data.batches(3).for_transformers(True))),
+    )
     found = dataset.collate(list(itertools.islice(dataset, 3)))
-    assert torch.equal(found["cu_seq_lens_q"], wanted["cu_seq_lens_q"]) and found["max_length_k"] == wanted["max_length_k"]
+    assert (
+        torch.equal(found["cu_seq_lens_q"], wanted["cu_seq_lens_q"])
+        and found["max_length_k"] == wanted["max_length_k"]
+    )
 
 
 def tiny(family, vocab_size, **keys):
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": vocab_size}
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **keys))
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes, **keys)
+    )
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -278,21 +299,39 @@ def test_a_window_fits_a_model_of_seq_len_positions(frozen, attention):
     keys = {"seq_len": 8, "weights": {"notes": 1}}
     inputs, plain = next(iter(data.batches(30, **keys).for_transformers())), next(data.batches(30, **keys))
     whole = torch.from_numpy(plain["position_ids"][:, -1] == 7) & (inputs["position_ids"][:, -1] > 0)
-    assert whole.any() and torch.equal(inputs["labels"][whole, 1:], torch.from_numpy(plain["target_ids"])[whole])
-    torch.testing.assert_close(model(**inputs).logits[whole, :-1], model(inputs["input_ids"][whole, :-1]).logits)
+    assert whole.any() and torch.equal(
+        inputs["labels"][whole, 1:], torch.from_numpy(plain["target_ids"])[whole]
+    )
+    torch.testing.assert_close(
+        model(**inputs).logits[whole, :-1], model(inputs["input_ids"][whole, :-1]).logits
+    )
 
 
 SMALL = {"intermediate_size": 32, "num_key_value_heads": 2}
 LEAKING = {
     "bloom": {},
     "lfm2": SMALL | {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": SMALL | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "qwen3_5_text": SMALL
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
 }
+
+
+def test_a_model_with_experts_is_not_refused(frozen):
+    data = open_set(frozen, "packed")
+    model = tiny("mixtral", data.vocab_size, num_local_experts=4, **SMALL)
+    inputs = next(iter(data.batches(2).for_transformers()))
+    assert model(**inputs).logits.shape[:2] == inputs["input_ids"].shape
 
 
 @pytest.mark.parametrize("family", LEAKING)
 @pytest.mark.parametrize("flatten", [False, True])
-def test_a_model_that_lets_documents_see_each_other_is_refused_or_given_them_apart(frozen, tmp_path, family, flatten):
+def test_a_model_that_lets_documents_see_each_other_is_refused_or_given_them_apart(
+    frozen, tmp_path, family, flatten
+):
     data = open_set(frozen, "packed")
     model = tiny(family, data.vocab_size, **LEAKING[family]).eval()
     with pytest.raises(ShardmillError, match=r"for_transformers\(model=model\)"):
@@ -300,7 +339,9 @@ def test_a_model_that_lets_documents_see_each_other_is_refused_or_given_them_apa
     inputs = next(iter(data.batches(2).for_transformers(flatten, model=model.eval())))
     tokens, labels, positions = (inputs[key].ravel() for key in ("input_ids", "labels", "position_ids"))
     losses = [
-        torch.nn.functional.cross_entropy(model(tokens[None, a:b]).logits[0, :-1], labels[a + 1 : b], reduction="sum")
+        torch.nn.functional.cross_entropy(
+            model(tokens[None, a:b]).logits[0, :-1], labels[a + 1 : b], reduction="sum"
+        )
         for a, b in itertools.pairwise([*(positions == 0).nonzero().ravel().tolist(), len(tokens)])
     ]
     torch.testing.assert_close(model(**inputs).loss, sum(losses) / (labels != -100).sum())

@@ -13,6 +13,7 @@ from shardmill.reader.pools import Pool, Validation
 from shardmill.reader.schedule import Drawn
 
 MOST_AHEAD, ROUNDED = 1 << 30, 1 << 20  # bytes
+TOGETHER = 10  # blocks
 SPARE = 1.5  # times the open chunks, since the next are fetched before those are done with
 
 
@@ -28,11 +29,24 @@ class Ahead:
         self._contents = contents
         edges = np.concatenate([np.column_stack([p.slots, p.slots + p.lengths - 1]).ravel() for p in plans])
         blocks, steps = contents.block_of(edges), np.concatenate([plan.steps for plan in plans]).repeat(2)
-        first = np.sort(np.unique(blocks, return_index=True)[1])
+        wanted, first = np.unique(blocks, return_index=True)
         last = np.sort(len(blocks) - 1 - np.unique(blocks[::-1], return_index=True)[1])
-        self._wanted, self._wanted_at, self._fetched = blocks[first], steps[first], 0
         self._done, self._done_at, self._dropped = blocks[last].tolist(), steps[last], 0
-        self._bytes = np.cumsum(contents.block_sizes(self._wanted)) * np.dtype(contents.dtype).itemsize
+        # Blocks that lie together are fetched together, as soon as one of them is due.
+        sizes, numbers = contents.block_sizes(wanted), np.arange(len(wanted))
+        apart = (
+            np.append(True, wanted[1:] > (wanted + sizes)[:-1]) | (sizes > BLOCK_SLOTS) | contents.inflated
+        )
+        opens = np.flatnonzero((numbers - np.maximum.accumulate(numbers * apart)) % TOGETHER == 0)
+        due = np.repeat(np.minimum.reduceat(first, opens), np.diff(opens, append=len(wanted)))
+        order = np.argsort(due, kind="stable")
+        self._wanted, self._due, self._wanted_at, self._fetched = (
+            wanted[order],
+            due[order],
+            steps[due[order]],
+            0,
+        )
+        self._bytes = np.cumsum(sizes[order]) * np.dtype(contents.dtype).itemsize
         self._budget = min(MOST_AHEAD, (contents.files.cache_limit or 0) // 8 // ranks_here(world_size))
         contents.loaded = {
             first: contents.loaded[first] for first in contents.loaded.keys() & set(self._done)
@@ -44,7 +58,8 @@ class Ahead:
             self._contents.loaded.pop(first, None)
         self._dropped = done
         if self._fetched < len(self._wanted) and (now := int(self._wanted_at.searchsorted(step, "right"))):
-            soon = int(self._bytes.searchsorted(self._bytes[now - 1] + self._budget, "right"))
+            last = self._bytes.searchsorted(self._bytes[now - 1] + self._budget, "right") - 1
+            soon = int(self._due.searchsorted(self._due[last], "right"))
             self._contents.fetch_ahead(self._wanted[self._fetched : soon])
             self._fetched = max(self._fetched, soon)
 

@@ -136,11 +136,15 @@ def _keeps_apart(model: Any, device: Any, flatten: bool) -> bool:
             logits.append(
                 model.forward(**(flattened(inputs) if flatten else inputs))["logits"][0, 8:].float()
             )
+    except ValueError:
+        if not flatten:
+            raise
+        return False  # it has no kernel that takes sequence lengths
     finally:
         for module, training in modes:
             module.training = training
-    # Experts that are given other tokens beside these round otherwise.
-    rounding = max(2e-5, 2 * torch.finfo(next(model.parameters()).dtype).eps)
-    if torch.is_autocast_enabled(device.type):
-        rounding = max(rounding, 2 * torch.finfo(torch.get_autocast_dtype(device.type)).eps)
-    return bool((logits[0] - logits[1]).norm() <= rounding * logits[0].norm())
+    # An expert that is given other tokens beside these rounds otherwise, perhaps in 16 bits.
+    rounds = any("experts" in name for name, _ in model.named_modules())
+    exact = device.type == "cpu" and model.get_input_embeddings().weight.dtype == torch.float32
+    tolerance = 2 * torch.finfo(torch.bfloat16).eps if rounds and not exact else 2e-5
+    return bool((logits[0] - logits[1]).norm() <= tolerance * logits[0].norm())

@@ -209,14 +209,16 @@ class Batches:
     def _batch(self, step: int, shift: bool) -> Batch:
         contents, (number, place) = self._contents, divmod(step - self._phase.step, self._planned_steps)
         plan = self._plan(number)
-        if contents.inflated or contents.files.cache_limit:
-            if not self._ahead or self._ahead[0] != number:
-                plans = [plan.drawn.only(plan.drawn.steps >= step), self._plan(number + 1).drawn]
-                self._ahead = number, Ahead(contents, plans, self._phase.world_size)
-            self._ahead[1].reach(step)
         rows = slice(*plan.bounds[place : place + 2])
         # Where the last step has no window for this rank, it gets a row of padding, so that all ranks end together.
         windows = plan.windows[rows] if rows.stop > rows.start else np.zeros((1, 3), np.int64)
+        if not self._ahead:  # the first batch waits only for its own blocks
+            contents.fetch_ahead(plan.drawn.slots[rows])
         hidden = self._schedule.hidden(-1, plan.drawn.only(rows))
         batch = arrange(contents, windows, self._pools[0].width, shift, hidden)
+        if (contents.inflated or contents.files.cache_limit) and rows.stop > rows.start:
+            if not self._ahead or self._ahead[0] != number:
+                plans = [plan.drawn.only(slice(rows.start, None)), self._plan(number + 1).drawn]
+                self._ahead = number, Ahead(contents, plans, self._phase.world_size)
+            self._ahead[1].reach(step + 1)
         return batch | sequence_lengths(batch["position_ids"]) if self._cu_seqlens else batch

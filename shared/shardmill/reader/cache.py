@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +18,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.reader.files import mapped
 
 DEFAULT_LIMIT = 20 << 30
-_NAME = re.compile(r"[0-9a-f]{32}\.(\d+)(\.partial)?")
+_NAME = re.compile(r"[0-9a-f]{32,}\.(\d+)(\.partial)?")
 _COUNT = 20  # digits of the bytes that are counted
 
 
@@ -48,57 +48,59 @@ class Cache:
     def read(self, key: str, size: int, download: Callable[[BinaryIO], None]) -> memoryview:
         """`download` completes a file that holds the part's first bytes, and raises unless it is then right."""
         path = f"{self.folder}/{key}.{size}"
+        if size > self._room:
+            raise too_small(self.limit, size + _COUNT)
         with self._explained():
             while True:
                 with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
                     if os.fstat(file.fileno()).st_size == size:
-                        with contextlib.suppress(PermissionError):  # another user's
-                            os.utime(file.fileno())
+                        _touch(path)
                         return mapped(file.fileno(), size)
                     os.unlink(path)
-                if (data := self._obtain(path, size, download, wait=True)) is not None:
-                    return data
+                with self.claimed([(key, size)]) as (claim,):
+                    if claim:
+                        download(claim)
+                        self.keep([claim])
+                        return mapped(claim.fileno(), size)
+                try:  # to wait for whoever is at it
+                    with open(f"{path}.partial", "rb", buffering=0) as file:
+                        fcntl.flock(file, fcntl.LOCK_SH)
+                        fcntl.flock(file, fcntl.LOCK_UN)
+                except FileNotFoundError:
+                    time.sleep(0 if os.path.exists(path) else 0.02)  # other downloads fill the cache
 
-    def fetch(self, key: str, size: int, download: Callable[[BinaryIO], None]) -> None:
-        """Does nothing if another is at it, or if there is no room just now."""
-        try:
-            os.utime(path := f"{self.folder}/{key}.{size}")
-        except FileNotFoundError:
-            self._obtain(path, size, download, wait=False)
+    def has(self, key: str, size: int) -> bool:
+        """It counts as a use."""
+        return _touch(f"{self.folder}/{key}.{size}")
+
+    @contextlib.contextmanager
+    def claimed(self, entries: Sequence[tuple[str, int]]) -> Iterator[list[BinaryIO | None]]:
+        """A partial file for each key and size, unless the part is here, another is at it, or there is no room."""
+        with contextlib.ExitStack() as stack:
+            claims: list[BinaryIO | None] = [None] * len(entries)
+            with self._counter() as counter:
+                for number, (key, size) in enumerate(entries):
+                    partial = f"{self.folder}/{key}.{size}.partial"
+                    if os.path.exists(partial.removesuffix(".partial")):
+                        continue
+                    if os.path.exists(partial) or self._reserve(counter, size):
+                        file = stack.enter_context(open(partial, "a+b", buffering=0))
+                        if _try_lock(file.fileno()):
+                            stack.callback(
+                                fcntl.flock, file, fcntl.LOCK_UN
+                            )  # a map or a fork would hold it on
+                            claims[number] = file
+            yield claims
+
+    def keep(self, claims: Sequence[BinaryIO]) -> None:
+        """For partial files that are whole and right."""
+        with self._counter():  # a file that is renamed during a scan could go uncounted
+            for file in claims:
+                os.rename(file.name, file.name.removesuffix(".partial"))
 
     def discard(self, key: str, size: int) -> None:
         with self._explained():
             (self.folder / f"{key}.{size}").unlink(missing_ok=True)
-
-    def _obtain(
-        self, path: str, size: int, download: Callable[[BinaryIO], None], wait: bool
-    ) -> memoryview | None:
-        """None unless this call downloaded it."""
-        partial = f"{path}.partial"
-        if size > self._room:
-            raise too_small(self.limit, size + _COUNT)
-        with self._counter() as counter:
-            if os.path.exists(path):
-                return None
-            descriptor = None
-            if os.path.exists(partial) or self._reserve(counter, size):
-                descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-                mine = _try_lock(descriptor)  # before an eviction can take the file
-        if descriptor is None:
-            time.sleep(0.02 * wait)  # downloads that are under way fill the cache
-            return None
-        with open(descriptor, "a+b", buffering=0) as file:
-            try:
-                if not mine:
-                    if wait:
-                        fcntl.flock(descriptor, fcntl.LOCK_EX)
-                    return None
-                download(file)
-                with self._counter():  # a file that is renamed during a scan could go uncounted
-                    os.rename(partial, path)
-                return mapped(descriptor, size) if wait else None
-            finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a map or a forked worker would hold it on
 
     def _reserve(self, counter: int, size: int) -> bool:
         if (total := _count(counter)) + size > self._room:
@@ -156,6 +158,16 @@ def _count(counter: int) -> int:
 
 def _set_count(counter: int, total: int) -> None:
     os.pwrite(counter, b"%0*d" % (_COUNT, total), 0)
+
+
+def _touch(path: str) -> bool:
+    """Whether it is there."""
+    try:
+        with contextlib.suppress(PermissionError):  # another user's
+            os.utime(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _try_lock(descriptor: int) -> bool:

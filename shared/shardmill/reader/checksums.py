@@ -6,6 +6,7 @@ its ids and, if there is one, of its mask. A block's spans begin with the last t
 """
 
 import base64
+import functools
 import hashlib
 import zlib
 from typing import NamedTuple
@@ -61,5 +62,6 @@ class BlockChecksums:
         return base64.b64encode(np.array(rows, "<u4").tobytes()).decode()
 
 
+@functools.lru_cache(1024)
 def block_table(text: str, slots: int) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<u4").reshape(-(-slots // BLOCK_SLOTS), -1)

@@ -1,6 +1,7 @@
 """Batches as transformers' causal models take them. This needs torch, and is imported on use."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -22,6 +23,12 @@ class Inputs(dict[str, Any]):
         return type(self)(self | {k: v.to(device, non_blocking=non_blocking) for k, v in tensors.items()})
 
 
+class Row(UserDict[str, Any]):
+    """The same for `Trainer`, which would take `position_ids` out of a dict for a model that does not name them."""
+
+    to = Inputs.to
+
+
 class TransformersBatches(torch.utils.data.IterableDataset):
     """transformers keeps documents apart by `position_ids`, but only with no `attention_mask` and no cache."""
 
@@ -35,6 +42,9 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         if not self._batches._epochs:
             raise TypeError("These batches never end. Pass `epochs` to `batches`.")
         return self._batches._length
+
+    def __bool__(self) -> bool:
+        return True  # or `__len__` would be asked
 
     def set_epoch(self, number: int) -> None:
         """`Trainer` and accelerate call it before each pass. The first starts anew, and later ones go on."""
@@ -51,9 +61,8 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         alone = self._single and bool(self._pass != NO_PASS)
         if alone and (loader_worker() or [0])[0]:
             return iter(())
-        return _Iterator(
-            batches, lambda: self._inputs(batches._next(False, alone), self._flatten and not alone)
-        )
+        kind, flatten = (Row, False) if alone else (Inputs, self._flatten)
+        return _Iterator(batches, lambda: kind(self._inputs(batches._next(False, alone), flatten)))
 
     def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """`Trainer`'s `data_collator`. Its own would add an `attention_mask`, and it turns the cache off itself."""
@@ -66,26 +75,25 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         # Under `Trainer` they come plain, and the model's guard joins them once each process has its own.
         return flattened(rows) if "cu_seq_lens_q" in examples[0] else rows
 
-    def _inputs(self, batch: Mapping[str, np.ndarray], flatten: bool) -> Inputs:
+    def _inputs(self, batch: Mapping[str, np.ndarray], flatten: bool) -> dict[str, Any]:
         ids, positions = batch["input_ids"], batch["position_ids"]
         # The model shifts the labels, so a document's first would be predicted from the document before it.
         labels = np.where(batch["loss_mask"] & (positions > 0), ids, IGNORED)
-        if (
-            self._batches._shift
-        ):  # the last token is only a label, and a model of `seq_len` positions has none for it
+        # The last token is only a label, and a model of `seq_len` positions has none for it.
+        if self._batches._shift:
             positions[:, -1] = np.minimum(positions[:, -1], max(1, ids.shape[1] - 2))
         inputs = dict(zip(TENSORS, map(torch.from_numpy, (ids, labels, positions)), strict=True))
-        return Inputs(flattened(inputs) if flatten else inputs, use_cache=False)
+        return (flattened(inputs) if flatten else inputs) | {"use_cache": False}
 
 
 class _Iterator:
     """It has the state of its batches, which is what a StatefulDataLoader saves."""
 
-    def __init__(self, batches: Any, take: Callable[[], Inputs]) -> None:
+    def __init__(self, batches: Any, take: Callable[[], Any]) -> None:
         self._take, self.state_dict, self.load_state_dict = take, batches.state_dict, batches.load_state_dict
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Inputs:
+    def __next__(self) -> Any:
         return self._take()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -19,7 +20,6 @@ from shardmill.reader.files import (
     MANIFEST_FILE,
     MISSHAPEN,
     Storage,
-    digest_of,
     mapped,
     natural,
     refuse_outside,
@@ -39,7 +39,8 @@ from shardmill.reader.transports import (
 
 POINTER_FILE, LOG, OBJECTS = "shardmill-release.json", "shardmill-log", "shardmill-objects"
 LOG_FORMAT = 3
-THREADS = 64  # that fetch ahead. They mostly wait for the server
+THREADS = 32  # that fetch ahead. They mostly wait for the server
+RUN = 10  # parts in a request. Each holds a file open
 FEW_ATTEMPTS = 3  # for the first request, and for bytes that are wrong
 _HUB = re.compile(r"(?:hf://|https://huggingface\.co/)datasets/([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
 
@@ -94,19 +95,57 @@ class RemoteFiles(Storage):
             self._cache.discard(key, size)
 
     def fetch_ahead(self, parts: Iterable[Part]) -> None:
+        """Parts that follow one another in a file come in one request."""
+        runs: list[list[Part]] = []
+        last: dict[str, list[Part]] = {}
+        for part in parts:
+            if part.stop is not None and self._cache.has(*self._entry(part)):
+                continue
+            run = last.get(part.name, [])
+            if (
+                run
+                and len(run) < RUN
+                and run[-1].start <= part.start <= (run[-1].stop or -1) <= (part.stop or 0)
+            ):
+                run.append(part)
+            else:
+                last[part.name] = [part]
+                runs.append(last[part.name])
         if not self._ahead or self._ahead.process != os.getpid():
             self._ahead = _Threads(self._fetch)
-        self._ahead.add(parts)
+        self._ahead.add(runs)
 
-    def _fetch(self, part: Part) -> None:
-        with contextlib.suppress(ShardmillError, OSError):  # `read` tries again, and tells
-            key, size = self._entry(part)
-            self._cache.fetch(key, size, functools.partial(self._download, part, size, 2))
+    def _fetch(self, run: list[Part]) -> None:
+        """Makes few attempts, since `read` tries again and tells."""
+        with contextlib.suppress(ShardmillError, OSError):
+            entries = [self._entry(part) for part in run]
+            if all(self._cache.has(*entry) for entry in entries):
+                return
+            with self._cache.claimed(entries) as claims:
+                claimed = zip(run, entries, claims, strict=True)
+                for mine, group in itertools.groupby(claimed, lambda each: each[2] is not None):
+                    if mine:
+                        self._fetch_claimed([(part, size, file) for part, (_, size), file in group if file])
+
+    def _fetch_claimed(self, run: list[tuple[Part, int, BinaryIO]]) -> None:
+        (first, size, file), stop = run[0], run[-1][0].start + run[-1][1]
+        if len(run) == 1:
+            self._download(first, size, 2, file)
+            return self._cache.keep([file])
+        pieces = functools.partial(self._transport.pieces, self._object(first.name), first.start, stop)
+        data, right = memoryview(self._retried(first.name, lambda: b"".join(pieces()), 2)), []
+        for part, size, file in run:
+            if part.holds(own := data[part.start - first.start :][:size]):
+                file.truncate(0)
+                _write(file, own)
+                right.append(file)
+                self._checked.add(part)
+        return self._cache.keep(right)
 
     def _entry(self, part: Part) -> tuple[str, int]:
         """Its key and size. The key is from the content, so releases and URLs share what they have alike."""
         stop = self.size(part.name) if part.stop is None else part.stop
-        return digest_of([self.whole(part.name).checksum, part.start, stop]), stop - part.start
+        return f"{str(self.whole(part.name).checksum)[:24]}{part.start:012x}", stop - part.start
 
     def _download(self, part: Part, size: int, attempts: int, file: BinaryIO) -> None:
         def done() -> int:
@@ -117,8 +156,7 @@ class RemoteFiles(Storage):
                 for piece in self._transport.pieces(
                     self._object(part.name), part.start + at, part.start + size
                 ):
-                    while piece:
-                        piece = piece[file.write(piece) :]
+                    _write(file, memoryview(piece))
 
         for _ in range(FEW_ATTEMPTS):
             self._retried(part.name, attempt, attempts, done)
@@ -193,7 +231,7 @@ class RemoteFiles(Storage):
         self.revision, listing = chosen[0]["release"], chosen[0]["listing"]
         refuse_outside(listing)
         files = json.loads(self._get(Part(f"{OBJECTS}/{listing}", 0, None, listing[:64])))["files"]
-        self.hashes = {name: str(file["sha256"]) for name, file in files.items()}
+        self.hashes = {name: bytes.fromhex(file["sha256"]).hex() for name, file in files.items()}
         self._sizes = {name: natural(file["size"]) for name, file in files.items()}
         self._objects = {
             name: f"{OBJECTS}/{file.get('object') or file['sha256']}" for name, file in files.items()
@@ -240,17 +278,22 @@ class RemoteFiles(Storage):
         self.read_manifest(seen[-1])
 
 
-class _Threads:
-    """Works through parts in order. Its threads end when there are none, and never keep the process alive."""
+def _write(file: BinaryIO, data: memoryview) -> None:
+    while data:
+        data = data[file.write(data) :]
 
-    def __init__(self, work: Callable[[Part], None]) -> None:
+
+class _Threads:
+    """Works through runs of parts in order. Its threads end when there are none, and never keep the process alive."""
+
+    def __init__(self, work: Callable[[list[Part]], None]) -> None:
         self.process, self._work = os.getpid(), work
-        self._queue: collections.deque[Part] = collections.deque()
+        self._queue: collections.deque[list[Part]] = collections.deque()
         self._lock, self._running = threading.Lock(), 0
 
-    def add(self, parts: Iterable[Part]) -> None:
+    def add(self, runs: Iterable[list[Part]]) -> None:
         with self._lock:
-            self._queue.extend(parts)
+            self._queue.extend(runs)
             more = min(THREADS - self._running, len(self._queue))
             self._running += more
         for _ in range(more):
@@ -262,5 +305,5 @@ class _Threads:
                 if not self._queue:
                     self._running -= 1
                     return
-                part = self._queue.popleft()
-            self._work(part)
+                run = self._queue.popleft()
+            self._work(run)

@@ -23,7 +23,14 @@ ATTEMPTS = 8
 FIRST_PAUSE = 0.5  # seconds. It doubles, so the attempts span a minute
 LONGEST_PAUSE = 330  # the Hub counts its rate limits over five minutes
 PIECE = 1 << 20
-CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "fsspec[sftp]"}
+CLIENTS = {
+    "s3": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+    "sftp": "fsspec[sftp]",
+}
 FSSPEC_PIECE = 1 << 24
 MOST_SKIPPED = 1 << 26  # bytes before a range, from a server that sends only whole files
 
@@ -247,7 +254,9 @@ class Fsspec(Transport):
                 self._system()
             except ImportError:
                 client = CLIENTS.get(url.partition(":")[0], "fsspec")
-                raise ShardmillError(f"Reading {shown_url(url)} needs its client: `pip install {client}`.") from None
+                raise ShardmillError(
+                    f"Reading {shown_url(url)} needs its client: `pip install {client}`."
+                ) from None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_opened": None}
