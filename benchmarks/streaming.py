@@ -125,7 +125,7 @@ def row(name: str, found: dict[str, float]) -> None:
 def mixing() -> None:
     """How far apart an epoch puts two windows that lie side by side. It needs no data."""
     print(
-        f"| Tokens | Layout | Neighbours' median distance, % of an epoch | Neighbours in one step of {GLOBAL_BATCH}, % |"
+        f"| Tokens | Layout | Median distance, % of an epoch | In one step of {GLOBAL_BATCH}, % |"
     )
     print("|---:|---|---:|---:|")
     for tokens in (4 * 10**6, 5 * 10**7, 5 * 10**8, 10**10):

@@ -1,7 +1,7 @@
 """The reader under the real DataLoaders and transformers.
 
 They are not among the test dependencies. These tests build nothing, so any environment that has them will do:
-`PYTHONPATH=shared pytest --noconftest tests/reader/test_torch.py`.
+`PYTHONPATH=.:shared pytest --noconftest tests/reader/test_torch.py`.
 """
 
 import io
@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 from shardmill import ShardmillError, open_set
+from tests.reader.server import Server
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -111,6 +112,16 @@ def test_a_stateful_loader_resumes_on_any_sizes(frozen, wrap, workers, every):
             ids(loader(batches(3), saved(second)), 1)
     else:
         assert ids(loader(batches(3), saved(second)), 9) == wanted
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_stream_from_a_url(frozen, tmp_path, start, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Server(frozen) as server:
+        batches = open_set(server.url, "rows", cache=tmp_path).batches(9, epochs=2)
+        batches[0]  # so that the workers start beside threads that are fetching
+        loader = torch.utils.data.DataLoader(batches, None, num_workers=2, multiprocessing_context=start)
+        assert ids(loader, None) == ids(open_set(frozen, "rows").batches(9, epochs=2), None)
 
 
 @pytest.fixture
@@ -230,10 +241,8 @@ frozen, folder, rank = *sys.argv[1:3], int(sys.argv[3])
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 data, model, seen = open_set(frozen, "packed"), transformers.AutoModelForCausalLM.from_pretrained(folder), []
 dataset = data.batches(1).for_transformers(flatten=True, model=model)
-model.register_forward_hook(
-    lambda model, _, inputs, output: seen.append([model.training, inputs["input_ids"].tolist(), "cu_seq_lens_q" in inputs]),
-    with_kwargs=True,
-)
+note = lambda model, _, given, __: seen.append([model.training, given["input_ids"].tolist(), "cu_seq_lens_q" in given])
+model.register_forward_hook(note, with_kwargs=True)
 sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": len(data.validation(1)) - 1}
 arguments = transformers.TrainingArguments(folder, max_steps=3, use_cpu=True, report_to=[], save_strategy="no", **sizes)
 trainer = transformers.Trainer(model, arguments, dataset.collate, dataset, data.validation(1).for_transformers(True))

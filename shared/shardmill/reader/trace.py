@@ -64,7 +64,8 @@ class Origins:
     def of(self, file_id: int, piece: int, row: int) -> dict[str, Any]:
         (source, file), (before, start, _) = self.files[file_id], self.pieces(file_id)[piece]
         line, unit = None if before is None else before + row, "row" if file["unit"] == "row" else "line"
-        where = f"line {row} after byte {start}" if line is None else f"{unit} {line}"
+        unit = file.get("detected", {}).get("numbered", unit)
+        where = f"{unit} {row} after byte {start}" if line is None else f"{unit} {line}"
         return {"source": source, "file": file["name"], "line": line, "where": f"{file['name']}, {where}"}
 
     def find(self, name: str, line: int) -> list[tuple[int, int, int]]:
