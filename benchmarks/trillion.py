@@ -30,7 +30,8 @@ from shardmill.base.workers import open_workers
 from shardmill.building.context import Workspace
 from shardmill.building.planner import ReleasePlanner, index_of
 from shardmill.dagster.outline import Outline
-from shardmill.dagster.sync import Sync, sync_partitions
+from shardmill.dagster.reconcile import Reconciler
+from shardmill.dagster.view import Disk, View
 from shardmill.lanes.inputs import Inputs
 from shardmill.layouts.shards import Written
 from shardmill.recipe.load import load_recipe
@@ -119,9 +120,10 @@ def report(outline: Outline, built: LastBuild) -> list[float]:
     @dg.op(out={})
     def catch_up(context: dg.OpExecutionContext):
         started = time.perf_counter()
-        sync_partitions(outline, context.instance, built)
-        sync = Sync(outline, context.instance, built.record, None)  # with no files to preview
-        yield from sync.shards("flat", built.index.sets["flat"].shards)
+        Reconciler(context.instance, View(outline, Disk(built))).partitions(delete=True)
+        view = View(outline, Disk())  # with no files to preview
+        view.ahead += view.shards(built.record, "flat", built.index.sets["flat"].shards)
+        yield from Reconciler(context.instance, view).events()
         seconds.append(time.perf_counter() - started)
 
     job = dg.GraphDefinition(name="report", node_defs=[catch_up]).to_job()

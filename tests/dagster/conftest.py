@@ -50,8 +50,10 @@ class Location:
     def run(self, job, **keys):
         return self._execute(self.defs.resolve_job_def(job), **keys)
 
-    def _execute(self, job, **keys):
-        return job.execute_in_process(run_config=QUIET, instance=self.instance, raise_on_error=False, **keys)
+    def _execute(self, job, config=None, allow_shrink=False, **keys):
+        shrink = {"resources": {"shardmill": {"config": {"allow_shrink": True}}}} if allow_shrink else {}
+        config = QUIET | shrink | (config or {})
+        return job.execute_in_process(run_config=config, instance=self.instance, raise_on_error=False, **keys)
 
     def partitions(self, name):
         return self.instance.get_dynamic_partitions(name)
@@ -61,6 +63,24 @@ class Location:
         latest = dg.AssetRecordsFilter(dg.AssetKey(name), asset_partitions=partition and [partition])
         (record,) = self.instance.fetch_materializations(latest, 1).records
         return {key: entry.value for key, entry in record.asset_materialization.metadata.items()}
+
+    def status(self, name):
+        """What the page says above the metadata of the last materialization."""
+        (made,) = self.instance.fetch_materializations(dg.AssetKey(name), 1).records
+        later = dg.AssetRecordsFilter(dg.AssetKey(name), after_storage_id=made.storage_id)
+        records = self.instance.fetch_observations(later, 1).records
+        return records[0].asset_observation.metadata["status"].value if records else ""
+
+    def badges(self, name):
+        """The checks that are red on the asset's tile, which shows the latest result of any partition."""
+        latest = self.instance.get_latest_asset_check_evaluation_record
+        checks = self.graph.get(dg.AssetKey(name)).check_keys
+        return {key.name for key in checks if latest(key).status.value != "SUCCEEDED"}
+
+    def failed_partitions(self, name):
+        definition = self.graph.get(dg.AssetKey(name)).partitions_def
+        found = self.instance.get_status_by_partition(dg.AssetKey(name), self.partitions(name), definition)
+        return {key for key, status in found.items() if status and status.value == "FAILED"}
 
     def red_checks(self):
         infos = self.instance.event_log_storage.get_asset_check_partition_info(

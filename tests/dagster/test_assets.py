@@ -67,14 +67,15 @@ def test_materialize_all_builds_a_new_recipe_and_one_that_has_shrunk(packed):
     everything = [key.path[0] for key in packed.graph.materializable_asset_keys]
     packed.tick()
     assert packed.partitions("demo_main_shards") == ["0"]
-    result = packed.materialize(*everything, partition="0")
-    assert result.success and ("demo_hub", None) not in reported(result)
+    assert packed.materialize(*everything, partition="0").success
+    result = packed.materialize("demo_hub")
+    assert result.success and not reported(result)
     assert any(line.startswith("Skipped. Nothing is published until") for line in logged(packed, result))
     assert packed.not_fresh() == set()
 
     before = packed.partitions("demo_main_shards")
     packed.project.jsonl("web/a.jsonl", texts(25))
-    assert packed.materialize(*everything, partition=(before[0], before[-1])).success
+    assert packed.materialize(*everything, partition=(before[0], before[-1]), allow_shrink=True).success
     packed.tick()
     assert (
         len(packed.partitions("demo_main_shards"))
@@ -163,15 +164,15 @@ def test_an_edit_makes_stale_what_it_touches(location):
     assert location.not_fresh() == {"demo_lane_talk", *sft}
 
 
-def test_warnings_reach_the_lane_and_the_release_as_text(location):
+def test_notes_reach_the_lane_and_the_release_as_text(location):
     location.edit(
         sources=location.project.keys["sources"] | {"talk": {"path": "talk.jsonl", "notice": "Mind\x1b[2J"}}
     )
     location.materialize("demo_sft")
     assert (
-        location.shown("demo_lane_talk")["warning"] == location.shown("demo_sft")["warning"] == "Mind\\x1b[2J"
+        location.shown("demo_lane_talk")["notes"] == location.shown("demo_sft")["notes"] == r"- Mind\\x1b\[2J"
     )
-    assert "warning" not in location.shown("demo_lane_web")
+    assert "notes" not in location.shown("demo_lane_web")
 
 
 def test_a_mistake_is_the_runs_failure_message(location):

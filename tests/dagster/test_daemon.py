@@ -119,7 +119,7 @@ def test_refresh_publish_hold_and_repair(project):
             project.build()
             poke(project.out / "web.u32", "<u4", 3, 1)
             project.path.write_text(named)
-            wait_for(lambda: "Holding back: hash_integrity failed: web.u32" in skip_reason(), "a held sensor")
+            wait_for(lambda: "Holding back: web.u32" in skip_reason(), "a held sensor")
             assert len(hub.commits("me/demo")) == 2
 
             project.build()

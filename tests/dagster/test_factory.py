@@ -125,3 +125,18 @@ def test_a_run_after_a_typo_without_a_reload_fails_with_the_recipes_error(locati
     with DefinitionsLoadContext.scoped(DefinitionsLoadContext(DefinitionsLoadType.RECONSTRUCTION, noted)):
         location.reload()
     assert "Did you mean `seed`" in location.failure(location.materialize("demo_sft"))
+
+
+@pytest.mark.parametrize("text", ["name: khmer\nsed: 1", "sets: [\nname: 'khmer'", "nmae: khmer"])
+def test_a_typo_in_an_own_recipe_does_not_bring_the_built_in_one_back(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text)
+    defs = code_location([packaged_recipes()["khmer"]], [tmp_path / "mine.yaml"], tmp_path)
+    assert list(described(defs)) == ["mine_recipe_error"] and not defs.schedules
+
+
+def test_faulty_recipes_with_alike_file_names_each_show_their_error(tmp_path):
+    files = [tmp_path / "a-b.yaml", tmp_path / "a_b.yaml"]
+    for file in files:
+        file.write_text(json.dumps(recipe("a", sed=1)))
+    errors = described(code_location([], files, tmp_path))
+    assert sorted(text.split(":")[0] for text in errors.values()) == ["a-b.yaml", "a_b.yaml"]

@@ -113,6 +113,8 @@ BUILDS = ["run_release", "run_all", "build_elsewhere"]
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCES", 2))))
 def test_the_instance_agrees_with_the_disk(packed, seed):
+    packed.edit(sources={"web": {"path": "web", "may_shrink": True}, "notes": "notes.jsonl"})
+    packed.reload()
     sequence, steps = Sequence(packed, seed), ["build_elsewhere"]
     for _ in range(2):
         steps += [*sequence.random.sample(EDITS + PARTS, 5), sequence.random.choice(BUILDS)]

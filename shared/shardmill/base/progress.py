@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+PACING_SECONDS = 1  # of work, before the time left is estimated
+
 
 @dataclass
 class LaneWork:
@@ -28,6 +30,7 @@ class Progress:
         self.lanes: dict[str, LaneWork] = defaultdict(LaneWork)
         self.started = time.monotonic()
         self._counted: set[tuple[str, int, int]] = set()
+        self._first: tuple[float, int] | None = None  # when the first piece was done, and its size
 
     def lane_opened(self, lane: str, size: int, cap: int | None) -> None:
         self.lanes[lane].size, self.lanes[lane].cap = size, cap
@@ -38,6 +41,7 @@ class Progress:
         if (place := (lane, *piece)) in self._counted and not fresh:
             return  # a second set is reading the lane
         self._counted.add(place)
+        self._first = self._first or (time.monotonic(), size)
         work.read += size
         work.tokens += tokens
         work.tokenized += fresh
@@ -57,9 +61,11 @@ class Progress:
         return sum(work.read for work in self.lanes.values()) / expected if expected else 0.0
 
     def status(self) -> str:
-        """Tokens, rate and time left."""
-        elapsed, done = time.monotonic() - self.started, self.fraction
-        left = round(elapsed * (1 - done) / done) if done else None
+        """Tokens, rate and time left. The first piece waited for the workers to start, so it sets no pace."""
+        now, read, done = time.monotonic(), sum(work.read for work in self.lanes.values()), self.fraction
+        elapsed, (began, first) = now - self.started, self._first or (now, read)
+        paced = read > first and now - began >= PACING_SECONDS
+        left = round((now - began) / (read - first) * read * (1 - done) / done) if paced and done else None
         clock = "?" if left is None else f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02}"
         return f"{self.tokens:,} tokens, {self.tokens / elapsed / 1e6:.1f} M/s, {clock} left"
 

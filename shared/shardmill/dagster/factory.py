@@ -1,5 +1,7 @@
 """Turns recipes into assets, checks, jobs, a schedule and a sensor."""
 
+import contextlib
+import itertools
 import os
 import re
 import sys
@@ -14,13 +16,14 @@ import dagster as dg
 from shardmill.api.history import namesakes
 from shardmill.api.recipes import RecipeLike, open_recipe
 from shardmill.base.digests import digest
-from shardmill.base.display import plain, printable
+from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
 from shardmill.building.context import Workspace
 from shardmill.dagster.assets import asset_of
-from shardmill.dagster.events import as_loaded
+from shardmill.dagster.metadata import prose
 from shardmill.dagster.outline import Deps, Outline
-from shardmill.dagster.sensor import sensor_of
+from shardmill.dagster.reconcile import as_loaded
+from shardmill.dagster.sensor import REFRESH, schedule_of, sensor_of
 from shardmill.dagster.steps import Compute, Pipeline
 
 Upstream = dg.AssetsDefinition | dg.AssetSpec | dg.SourceAsset | dg.AssetKey | dg.AssetDep | str
@@ -66,7 +69,7 @@ def _pipeline(recipe: RecipeLike, workspace: Workspace, deps: Deps) -> Pipeline:
         with open_recipe(recipe, workspace.folder) as (loaded, file):
             try:
                 found = Outline.of(loaded, workspace, deps)
-                _schedule(found, "any")
+                schedule_of(Pipeline(recipe, workspace, deps, found), None)
             except ShardmillError as error:
                 raise ShardmillError(f"{file.name if file else 'The recipe'}: {error}") from None
             return found.model_dump_json()
@@ -105,7 +108,7 @@ def _definitions(pipeline: Pipeline) -> dg.Definitions:
         _WithUpstream(releases=outline.releases)
         if pipeline.deps
         else dg.AssetSelection.assets(*outline.releases),
-        _REFRESH,
+        REFRESH,
     )
     publish = job("publish", dg.AssetSelection.assets(outline.hub.key), "Publishes the release.")
     checks = dg.AssetSelection.checks_for_assets(*outline.releases)
@@ -116,23 +119,10 @@ def _definitions(pipeline: Pipeline) -> dg.Definitions:
         return dg.Definitions(
             assets=[asset_of(pipeline, node) for node in outline.nodes],
             jobs=[refresh, publish, check],
-            schedules=[_schedule(outline, refresh)],
+            schedules=[schedule_of(pipeline, refresh)],
             sensors=[sensor_of(pipeline, [publish, check])],
             resources=_RESOURCES,
         )
-
-
-_REFRESH = "Takes what is new upstream. With nothing new it tokenizes and uploads nothing."
-
-
-def _schedule(outline: Outline, job: Any) -> dg.ScheduleDefinition:
-    target = {"job_name" if isinstance(job, str) else "job": job}
-    try:
-        return dg.ScheduleDefinition(
-            **target, cron_schedule=outline.refresh, execution_timezone="UTC", description=_REFRESH
-        )
-    except dg.DagsterInvalidDefinitionError:
-        raise ShardmillError("`refresh` is not a cron line such as `0 3 * * *`.") from None
 
 
 def code_location(
@@ -147,18 +137,31 @@ def code_location(
         except ShardmillError as error:
             errors[path] = str(error)
     replaced = {pipelines[path].outline.name for path in own if path in pipelines}
+    replaced |= {name for path in own if path in errors for name in _names_meant(path)}
     pipelines = {path: p for path, p in pipelines.items() if path in own or p.outline.name not in replaced}
     errors |= _clashes(
         {path: pipeline.outline for path, pipeline in pipelines.items()}, own, workspace.folder
     )
     for message in dict.fromkeys(errors.values()):
         print(f"error: {printable(message)}", file=sys.stderr)
-    faulty = {_label(path, own): message for path, message in errors.items()}
+    faulty = dict[str, str]()
+    for path, message in errors.items():
+        labels = (f"{_label(path, own)}{f'_{number}' * (number > 1)}" for number in itertools.count(1))
+        faulty[next(label for label in labels if faulty.get(label, message) == message)] = message
     return dg.Definitions.merge(
         dg.Definitions([_faulty(*each) for each in faulty.items()], executor=dg.in_process_executor),
         dg.Definitions(resources=_RESOURCES),
         *(_definitions(pipeline) for path, pipeline in pipelines.items() if path not in errors),
     )
+
+
+def _names_meant(path: Path) -> list[str]:
+    """Of a recipe that does not load. A built-in one must not take its place, and its running schedule."""
+    text = ""
+    with contextlib.suppress(OSError):
+        text = path.read_text("utf-8-sig", errors="replace")
+    names = re.findall(r"""(?m)(?:^|\A\{\s*)["']?name["']?\s*:\s*["']?([\w-]+)""", text)
+    return names or [path.stem, *re.findall(r"[\w-]+", text)]
 
 
 def _clashes(outlines: Mapping[Path, Outline], own: Sequence[Path], folder: Path) -> dict[Path, str]:
@@ -186,10 +189,7 @@ def _label(path: Path, own: Sequence[Path]) -> str:
 
 
 def _faulty(label: str, message: str) -> dg.AssetsDefinition:
-    # The UI's lists show a description unrendered, escapes and all, so quoted names become code.
-    description = re.sub(r"\\`([\w.-]+)\\`", r"`\1`", plain(message))
-
-    @dg.asset(name=f"{label}_recipe_error", group_name="recipe_errors", description=description)
+    @dg.asset(name=f"{label}_recipe_error", group_name="recipe_errors", description=prose(message))
     def faulty() -> None:
         raise dg.Failure(printable(f"{message} Then reload the definitions."), allow_retries=False)
 

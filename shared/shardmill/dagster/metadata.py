@@ -1,45 +1,77 @@
 """What the UI shows beside each asset and check."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 
 from shardmill.api.history import LastBuild, SourceSummary
-from shardmill.base.display import plain, printable, reasons, table
+from shardmill.base.display import listed, plain, printable, reasons, table
+from shardmill.base.history import WARNING
 from shardmill.lanes.account import LaneAccount
-from shardmill.layouts.card import HEADER, lane_rows
+from shardmill.layouts import layout_of
 from shardmill.release.findings import Finding, shard_name
-from shardmill.release.index import Counts, SetRecord, ShardRecord
+from shardmill.release.history import Entry, Size
+from shardmill.release.index import Counts, Index, SetRecord, ShardRecord
 from shardmill.tools.inspect.samples import preview_markdown
 
 if TYPE_CHECKING:
     from shardmill.tools.publish import Published
 
 ROWS_SHOWN = 20
+FAULTS_SHOWN = 3
 Md = dg.MetadataValue.md
+Entries = dict[str, Any]
 
 
-def _present(entries: dict[str, Any]) -> dict[str, Any]:
+def prose(text: str) -> str:
+    """A message as Markdown. What it quotes in backticks is code, and the rest is text."""
+    quoted = re.findall(r"`[^`\n]+`", text)
+    parts = re.split(r"`[^`\n]+`", text)
+    escaped = [re.sub(r"\S(.*\S)?", lambda words: plain(words[0]), part, flags=re.DOTALL) for part in parts]
+    return "".join(a + printable(b) for a, b in zip(escaped, [*quoted, ""], strict=True)).replace("\n", " ")
+
+
+def _present(entries: Entries) -> Entries:
     """Without the empty ones, and with users' control characters shown as escapes."""
     shown = {name: value for name, value in entries.items() if value or type(value) is int}
     return {name: printable(value) if isinstance(value, str) else value for name, value in shown.items()}
 
 
 def _list(lines: Iterable[str]) -> dg.MetadataValue | None:
-    text = "\n".join(f"- {plain(line)}" for line in lines)
+    text = "\n".join(f"- {prose(line)}" for line in lines)
     return Md(text) if text else None
 
 
-def source_metadata(source: SourceSummary) -> dict[str, Any]:
-    listing = source.first and Md(table(["File", "Size"], source.first))
-    return _present(
-        {"files": source.files, "size": source.size, "commit": ", ".join(source.commits), "listing": listing}
-    )
+def _table(rows: Sequence[Entries]) -> dg.MetadataValue | None:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[row.get(name, "") for name in names] for row in rows]
+    return Md(table([name.capitalize() for name in names], cells)) if rows else None
 
 
-def lane_metadata(account: LaneAccount | None) -> dict[str, Any]:
+def _notes(index: Index, record: SetRecord) -> list[str]:
+    """Those that concern the set, and its own lanes and sources."""
+    return index.but(doubts=tuple(each.but(quiet=False) for each in index.doubts)).notices(record)
+
+
+def lacks_preview(entries: Entries) -> bool:
+    return "preview" in entries and entries["preview"].value.startswith("No preview.")
+
+
+def status(text: str) -> Entries:
+    return {"status": Md(prose(text or "The release is in order."))}
+
+
+def source(summary: SourceSummary) -> Entries:
+    listing = summary.first and Md(table(["File", "Size"], summary.first))
+    commits = ", ".join(summary.commits)
+    return _present({"files": summary.files, "size": summary.size, "commit": commits, "listing": listing})
+
+
+def lane(account: LaneAccount | None) -> Entries:
     """Of a lane that no release holds in this form."""
     if account is None:
         return {"dagster/row_count": 0, "note": "This optional lane has no data, so its sets leave it out."}
@@ -47,74 +79,100 @@ def lane_metadata(account: LaneAccount | None) -> dict[str, Any]:
     return _present(_account(account) | {"note": note})
 
 
-def released_lane_metadata(released: LastBuild, homes: Sequence[SetRecord], lane: str) -> dict[str, Any]:
+def lane_figures(released: LastBuild, homes: Sequence[SetRecord], name: str) -> Entries:
     """The counts are those of the first of the sets that have the lane."""
-    entry = homes[0].lanes[lane]
-    by_set = [(home.name, a.documents, a.written) for home in homes for a in [home.lanes[lane].account]]
+    entry, rows = homes[0].lanes[name], [{"set": home.name} | _lane_rows(home)[name] for home in homes]
     return _present(
         {
-            "warning": " ".join(released.index.notices(homes[0].but(name="", lanes={lane: entry}))),
+            "notes": _list(_notes(released.index, homes[0].but(name="", lanes={name: entry}))),
+            **{key: value for key, value in rows[0].items() if key != "documents"},
             **_account(entry.account),
-            "by set": len(homes) > 1 and Md(table(["Set", "Documents", "Tokens"], by_set)),
+            "by set": len(homes) > 1 and _table(rows),
             "withheld": entry.withheld,
-            "preview": Md(preview_markdown(released.folder, homes[0].name, lane=lane)),
         }
     )
 
 
-def _account(account: LaneAccount) -> dict[str, Any]:
+def released_lane(released: LastBuild, homes: Sequence[SetRecord], name: str) -> Entries:
+    preview = preview_markdown(released.folder, homes[0].name, lane=name)
+    return lane_figures(released, homes, name) | {"preview": Md(preview)}
+
+
+def _lane_rows(record: SetRecord) -> dict[str, Entries]:
+    train, validation, shares = (
+        record.totals("train"),
+        record.totals("validation"),
+        layout_of(record).shares(record),
+    )
+    formats = {"requested": ("requested", ".2%"), "achieved": ("share", ".2%"), "epochs": ("epochs", ",.2f")}
+    return {
+        name: {
+            "documents": entry.account.documents,
+            "tokens": entry.account.written,
+            "trained tokens": train[name].trained_tokens,
+            "validation tokens": validation[name].tokens,
+            **{label: format(share[key], spec) for key, (label, spec) in formats.items() if key in share},
+        }
+        for name, entry in record.lanes.items()
+        for share in [shares.get(name, {})]
+    }
+
+
+def _account(account: LaneAccount) -> Entries:
     examples = [(example.where, example.reason) for example in account.examples[:ROWS_SHOWN]]
     return {
         "dagster/row_count": account.documents,
         "tokens": account.written,
         "records read": account.records,
         "dropped": reasons(account.dropped),
+        "tokens cut": reasons(account.cut),
         "flagged": reasons(account.flagged),
         "first dropped records": examples and Md(table(["Where", "Reason"], examples)),
     }
 
 
-def shard_metadata(
-    released: LastBuild | None, name: str, shard: ShardRecord, preview: bool
-) -> dict[str, Any]:
+def shard(released: LastBuild | None, name: str, record: ShardRecord, preview: bool) -> Entries:
     """`released` is None unless the release has this very shard."""
-    total = sum(shard.counts, Counts())
-    lanes = [(lane, c.documents, c.tokens, c.trained_tokens) for lane, c in shard.by_lane.items()]
-    text = released and preview and preview_markdown(released.folder, name, shard=shard.index, count=1)
+    total, counted = sum(record.counts, Counts()), "trained" if record.split == "train" else "scored"
+    lanes = [(lane, c.documents, c.tokens, c.trained_tokens) for lane, c in record.by_lane.items()]
+    text = released and preview and preview_markdown(released.folder, name, shard=record.index, count=1)
     return _present(
         {
             "dagster/row_count": total.documents,
             "tokens": total.tokens,
-            "trained tokens": total.trained_tokens,
-            "split": shard.split,
-            "file": shard.files["ids"],
-            "lanes": Md(table(["Lane", "Documents", "Tokens", "Trained"], lanes)),
+            f"{counted} tokens": total.trained_tokens,
+            "split": record.split,
+            "file": record.files["ids"],
+            "lanes": Md(table(["Lane", "Documents", "Tokens", counted.capitalize()], lanes)),
             "preview": text and Md(text),
             "note": not released
-            and f"Shard {shard_name(shard.index)} is in the store, and not in a release yet.",
+            and f"Shard {shard_name(record.index)} is in the store, and not in a release yet.",
         }
     )
 
 
-def release_metadata(released: LastBuild, name: str) -> dict[str, Any]:
+def release(released: LastBuild, name: str, log: Sequence[Entry]) -> Entries:
     index, record = released.index, released.index.sets[name]
-    total, rows = sum(record.totals().values(), Counts()), lane_rows(record)
-    # The UI has room for the figures only, so the two columns of prose become a list.
-    notes = [f"{row[0]}: {text}" for row in rows if (text := "; ".join(str(c) for c in row[-2:] if c))]
-    figures = [at for at in range(len(HEADER) - 2) if any(row[at] for row in rows)]
+    rows = [{"lane": lane} | row for lane, row in _lane_rows(record).items()]
+    dropped = {
+        lane: reasons(each.funnel.by_filter(each.account.dropped)) for lane, each in record.lanes.items()
+    }
     return _present(
         {
-            "warning": " ".join(index.notices(record)),
-            "dagster/row_count": total.documents,
-            "tokens": total.tokens,
-            "trained tokens": total.trained_tokens,
+            "notes": _list(_notes(index, record)),
+            "dagster/row_count": sum(row["documents"] for row in rows),
+            **{
+                key: sum(row[key] for row in rows)
+                for key in ("tokens", "trained tokens", "validation tokens")
+            },
             "shards": len(record.shards),
             "folder": os.path.relpath(released.folder / (record.spec.folder or "")),
-            "lanes": Md(
-                table([HEADER[at].capitalize() for at in figures], [[r[at] for at in figures] for r in rows])
-            ),
-            "dropped, and notes": _list([*notes, *index.remarks()]),
-            "changes": _list(released.record.changes),
+            "lanes": _table(rows),
+            "dropped": _list(f"`{lane}`: {text}" for lane, text in dropped.items() if text),
+            "withheld": ", ".join(lane for lane, each in record.lanes.items() if each.withheld),
+            "changes": _list(why.removeprefix(WARNING) for entry in log[:1] for why in entry.why),
+            "added and taken away": len(log) > 1 and _table(_differences(log[1], log[0], name)),
+            "history": _table([_logged(entry) for entry in log[:ROWS_SHOWN]]),
             "sample": index.sample
             and "This is a sample. SHARDMILL_PROFILE=full builds from the real upstreams.",
             "preview": Md(preview_markdown(released.folder, name)),
@@ -122,14 +180,38 @@ def release_metadata(released: LastBuild, name: str) -> dict[str, Any]:
     )
 
 
-def published_metadata(done: "Published") -> dict[str, Any]:
+def _differences(before: Entry, now: Entry, name: str) -> list[Entries]:
+    return [
+        {
+            "lane": key.removeprefix(f"{name}/"),
+            "documents": f"{new.documents - old.documents:+,}",
+            "tokens": f"{new.tokens - old.tokens:+,}",
+            "documents now": new.documents,
+        }
+        for key in {**now.lanes, **before.lanes}
+        for old, new in [(before.lanes.get(key, Size()), now.lanes.get(key, Size()))]
+        if key.startswith(f"{name}/")
+    ]
+
+
+def _logged(entry: Entry) -> Entries:
+    why = [line.removeprefix(WARNING).replace("`", "") for line in entry.why]
+    return {
+        "release": entry.digest[:12] + ("" if entry.kept else " (not kept)"),
+        "when": f"{entry.time[:10]} {entry.time[11:16]} UTC",
+        "documents": f"{entry.documents:,} ({entry.change.documents:+,})",
+        "why": " ".join(why[:1]) + (f" And {len(why) - 1:,} more." if why[1:] else ""),
+    }
+
+
+def published(done: "Published") -> Entries:
     urls = {
         "repo" if each.name == done.repo else "url": dg.MetadataValue.url(each.url)
         for each in done.destinations
     }
     return _present(
         {
-            "warning": " ".join(done.notices),
+            "notes": _list(done.notices),
             **urls,
             "commit": done.commit,
             "files uploaded": sum(len(each.uploaded) for each in done.destinations),
@@ -139,15 +221,26 @@ def published_metadata(done: "Published") -> dict[str, Any]:
     )
 
 
-def check_result(key: dg.AssetKey, check: str, findings: Sequence[Finding]) -> dg.AssetCheckResult:
-    own = [finding for finding in findings if finding.check == check]
-    failures, warnings = ([str(f) for f in own if f.warning is warning] for warning in (False, True))
-    shown = {"failures": failures, "warnings": warnings}
+def faults_text(findings: Iterable[Finding]) -> str:
+    """One fault often fails several checks, and one file several ways. Each file is named once."""
+    by_file = defaultdict[str, list[Finding]](list)
+    for finding in findings:
+        if not finding.warning:
+            by_file[finding.file].append(finding)
+    lines = [f"{same[0]} [{', '.join(dict.fromkeys(f.check for f in same))}]" for same in by_file.values()]
+    return listed(lines, FAULTS_SHOWN)
+
+
+def check_result(key: dg.AssetCheckKey, findings: Sequence[Finding], advice: str) -> dg.AssetCheckResult:
+    own = [finding for finding in findings if finding.check == key.name]
+    failures, notes = ([str(f) for f in own if f.warning is note] for note in (False, True))
+    said = (
+        f"{listed(failures, FAULTS_SHOWN)}. {advice}" if failures else notes and f"Note: {listed(notes, 3)}"
+    )
     return dg.AssetCheckResult(
-        asset_key=key,
-        check_name=check,
+        asset_key=key.asset_key,
+        check_name=key.name,
         passed=not failures,
-        description=printable("; ".join(failures[:3]) or "; ".join(f"Warning: {w}" for w in warnings[:3]))
-        or None,
-        metadata=_present({name: _list(lines[:ROWS_SHOWN]) for name, lines in shown.items()}),
+        description=printable(said.replace("`", "").strip()) if said else None,
+        metadata=_present({"failures": _list(failures[:ROWS_SHOWN]), "notes": _list(notes[:ROWS_SHOWN])}),
     )

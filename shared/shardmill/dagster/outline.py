@@ -41,6 +41,7 @@ class Node(Model):
     kinds: tuple[str, ...]
     version: str | None = None
     checks: tuple[str, ...] = ()
+    observed: bool = False  # "Materialize all" leaves it out
 
     @property
     def key(self) -> dg.AssetKey:
@@ -90,6 +91,11 @@ class Outline(Model):
     def releases(self) -> list[dg.AssetKey]:
         return [node.key for node in self.every("release")]
 
+    @property
+    def built_by(self) -> str:
+        """The asset that messages name. Any release builds all of the recipe."""
+        return self.every("release")[-1].asset
+
     def job(self, kind: str) -> str:
         return f"{self.name}_{kind}"
 
@@ -131,7 +137,9 @@ class _Nodes:
         origin = ", ".join(filter(None, [*(paths or [describe_source(spec)]), spec.config, spec.split]))
         about = ". ".join(part.rstrip(".") for part in [origin, spec.license, spec.notice] if part)
         kind = "huggingface" if spec.on_hub else "file" if spec.path else "python"
-        return self._node(role, name, self._upstream([name]), description=plain(about), kinds=[kind])
+        return self._node(
+            role, name, self._upstream([name]), description=plain(about), kinds=[kind], observed=True
+        )
 
     def _lane(self, name: str) -> Node:
         recipe, spec = self._recipe, self._recipe.lanes[name]
@@ -140,9 +148,10 @@ class _Nodes:
         else:
             cap = f", up to {spec.max_tokens:,} tokens" if spec.max_tokens else ""
             made = f"Tokenized {', '.join(spec.source)}{cap}."
-            parents = [self._key("source", source) for source in spec.source]
+            made += f" Its validation is {spec.validation}." if spec.validation else ""
+            parents = [self._key("source", source) for source in recipe.sources_of(name)]
             parents += [self._key("held_out", held) for held in recipe.held_out_of(name)]
-            parents += self._upstream([*spec.source, *recipe.held_out])
+            parents += self._upstream([*recipe.sources_of(name), *recipe.held_out])
         withheld = recipe.withheld(name)
         description = plain(f"{made} Never published: {withheld}" if withheld else made)
         version = self._versions.lanes[name]
@@ -157,7 +166,7 @@ class _Nodes:
             "shards",
             name,
             [*(self._key("lane", lane) for lane in [*spec.weights, *others]), *self._upstream(self._deps)],
-            description=f"The `{spec.layout}` shards, by index. Materialize `{recipe.name}_{name}` to build all.",
+            description=f"The {spec.layout} shards, by index. Materialize {recipe.name}_{name} to build all.",
             kinds=["numpy"],
             version=self._versions.shards[name],
             checks=LAYOUTS[spec.layout].shard_checks,
@@ -170,7 +179,7 @@ class _Nodes:
             "release",
             name,
             [self._key("shards", name), *self._upstream(self._deps)],  # every set is built with any other
-            description=f"{'A small SAMPLE release' if recipe.sample else 'The checked release'} in `{folder}`. "
+            description=f"{'A small SAMPLE release' if recipe.sample else 'The checked release'} in {plain(folder)}. "
             "Materializing it builds whatever is out of date in the recipe, "
             "so confirm if asked about missing upstream assets.",
             kinds=["file"],
@@ -186,7 +195,8 @@ class _Nodes:
             [self._key("release", name) for name in self._recipe.sets],
             description=f"Published to {plain(' and '.join(publish.destinations))}, once its bytes pass every check."
             if publish.destinations
-            else "Nothing is published: this is skipped until the recipe has `publish.repo` or `publish.url`.",
-            kinds=["file" if publish.url and not publish.repo else "huggingface"],
+            else "Nothing is published until the recipe has publish.repo or publish.url.",
+            kinds=["huggingface"] if publish.repo else ["file"] if publish.url else [],
+            observed=not publish.destinations,  # a backfill fails unless each of its assets is materialized
             version=digest(publish.destinations)[:12],
         )

@@ -1,28 +1,63 @@
-"""The sensor: it keeps the instance in step with the disk, and lets only proven bytes be published."""
+"""The sensor keeps the instance in step with the disk and lets only proven bytes out. The schedule refreshes."""
 
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import dagster as dg
 
-from shardmill.api.history import BUILD_RECORD_FILE, last_build
-from shardmill.base.digests import digest, stamp
+from shardmill.base.digests import digest
 from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
-from shardmill.building.state import CHECK_RECORD_FILE, current_check, stamps_of
-from shardmill.dagster.events import RunlessLog
-from shardmill.dagster.steps import Busy, Pipeline
-from shardmill.dagster.sync import Sync, sync_partitions
+from shardmill.building.state import stamps_of
+from shardmill.dagster.outline import Outline
+from shardmill.dagster.reconcile import Reconciler, RunlessLog
+from shardmill.dagster.steps import Busy, Pipeline, is_held, unless_busy
+from shardmill.dagster.view import Disk, View, hub_page
 from shardmill.recipe.model import Recipe
-from shardmill.release.manifest import MANIFEST_FILE, release_digest
+from shardmill.release.manifest import MANIFEST_FILE
 
 SENSOR_SECONDS = 10
 REPORTING_SECONDS = 20  # of one tick, which Dagster ends after 60
 LONGEST_WAIT_SECONDS = 3600
 SILENT_SECONDS = 120  # after which a started run with no step at work has crashed
+UPSTREAM_SILENT_SECONDS = 6 * 3600  # likewise for a run with the user's steps, which may log nothing
 ATTEMPT_TAG = "shardmill/attempt"
+REFRESH = "Takes what is new upstream. With nothing new it tokenizes and uploads nothing."
+BUSY = "Waiting for the build, check or publish that is under way."
 Decision = dg.RunRequest | dg.SkipReason
+
+
+def schedule_of(pipeline: Pipeline, job: Any) -> dg.ScheduleDefinition:
+    name = pipeline.outline.job("refresh")
+
+    def refresh(context: dg.ScheduleEvaluationContext) -> Decision:
+        patience = UPSTREAM_SILENT_SECONDS if pipeline.deps else SILENT_SECONDS
+        for run in _runs(context.instance, name):
+            if not run.dagster_run.is_finished and (
+                _may_be_alive(context.instance, run, patience) or _is_building(pipeline)
+            ):
+                return dg.SkipReason(f"The refresh {run.dagster_run.run_id[:8]} is still under way.")
+        return dg.RunRequest()
+
+    try:
+        return dg.ScheduleDefinition(
+            f"{name}_schedule",
+            **({"job": job} if job else {"job_name": name}),
+            cron_schedule=pipeline.outline.refresh,
+            execution_fn=refresh,
+            execution_timezone="UTC",
+            description=REFRESH,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise ShardmillError("`refresh` is not a cron line such as `0 3 * * *`.") from None
+
+
+def _is_building(pipeline: Pipeline) -> bool:
+    with contextlib.suppress(ShardmillError), pipeline.open() as (recipe, _):
+        return is_held(pipeline.lock_file(recipe, "building"))
+    return False
 
 
 def sensor_of(pipeline: Pipeline, jobs: Sequence) -> dg.SensorDefinition:
@@ -31,54 +66,62 @@ def sensor_of(pipeline: Pipeline, jobs: Sequence) -> dg.SensorDefinition:
         jobs=jobs,
         minimum_interval_seconds=SENSOR_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Publishes a new release to the recipe's `publish.repo` and `publish.url`, once every check "
-        "passed on its bytes. It also reports releases that were built outside Dagster.",
+        description="Publishes a new release to the recipe's publish.repo and publish.url, once every check "
+        "passed on its bytes. It also keeps the UI in step with the disk.",
     )
     def sensor(context: dg.SensorEvaluationContext) -> Decision:
         try:
             with pipeline.open() as (recipe, _):
-                with contextlib.suppress(Busy), pipeline.unless_busy(recipe, "building"):
-                    _catch_up(pipeline, recipe, context)
-                return _decide(pipeline, recipe, context.instance)
+                return _tick(pipeline, recipe, context)
         except ShardmillError as error:
-            return dg.SkipReason(printable(str(error)))
-        except FileNotFoundError:
-            return dg.SkipReason("A build is replacing the release.")
+            return _skip(str(error))
+        except (Busy, FileNotFoundError):  # a build is replacing the release
+            return _skip(BUSY)
 
     return sensor
 
 
-def _catch_up(pipeline: Pipeline, recipe: Recipe, context: dg.SensorEvaluationContext) -> None:
+def _skip(reason: str) -> dg.SkipReason:
+    return dg.SkipReason(printable(reason.replace("`", "")))
+
+
+def _tick(pipeline: Pipeline, recipe: Recipe, context: dg.SensorEvaluationContext) -> Decision:
     from shardmill.tools.publish import published_digest
 
-    workspace, outline, instance = pipeline.workspace, pipeline.outline, context.instance
-    work, folder, published = (
-        workspace.work(recipe),
-        workspace.release(recipe),
-        published_digest(recipe, workspace),
+    workspace, publishing = pipeline.workspace, is_held(pipeline.lock_file(recipe, "publishing"))
+    published = None if publishing else published_digest(recipe, workspace)
+    with unless_busy(pipeline.lock_file(recipe, "building")):
+        if is_held(workspace.release_lock(recipe)):
+            raise Busy
+        view = View(Outline.of(recipe, workspace, pipeline.deps), Disk.read(recipe, workspace))
+        if delivered := bool(view.disk.released and view.disk.released.record.digest == published):
+            entries = {"published to": ", ".join(recipe.publish.destinations)}
+            view.ahead.append(hub_page(view.outline, str(published), time.time(), entries))
+        _reconcile(view, context)
+    return _skip(BUSY) if publishing else _decide(pipeline, recipe, view.disk, delivered, context.instance)
+
+
+def _reconcile(view: View, context: dg.SensorEvaluationContext) -> None:
+    outline, disk, instance = view.outline, view.disk, context.instance
+    runs = [run for node in outline.nodes if node.checks and (run := _last_run(instance, node.key))]
+    runs += _runs(instance, outline.job("check"))[:1]
+    if any(_may_be_alive(instance, run) for run in runs):
+        return  # its steps will report
+    state = digest(
+        [disk.released and disk.released.record.digest, disk.built, bool(disk.verdict), len(view.ahead)],
+        [disk.status(outline), list(map(str, disk.faults)), outline.model_dump()],
+        [(run.storage_id, run.dagster_run.is_finished) for run in runs],
     )
-    files = [work / BUILD_RECORD_FILE, work / CHECK_RECORD_FILE, folder / MANIFEST_FILE]
-    state = digest([file.exists() and stamp(file.stat()) for file in files], published, outline.model_dump())
     if state == context.cursor:
         return
-    released, deadline = last_build(recipe, workspace), time.monotonic() + REPORTING_SECONDS
+    reconciler, deadline = Reconciler(instance, view), time.monotonic() + REPORTING_SECONDS
     # A run fails if its partition is deleted between two of its steps.
-    idle = not any(_under_way(instance, node.key) for node in outline.every("shards"))
-    settled = sync_partitions(outline, instance, released, delete=idle)
-    if released:
-        log = RunlessLog(instance, outline.job("report"))
-        sync, checked = Sync(outline, instance, released.record, released), current_check(work, folder)
-        sync.reporter.keep_after = released.record.finished
-        for event in sync.everything(checked.verdict if checked else None):
-            log.add(event)
-            if time.monotonic() > deadline:
-                return
-        if published == released.record.digest != sync.reporter.version(outline.hub.key):
-            with pipeline.unless_busy(recipe, "publishing"):
-                for event in sync.hub(
-                    {"published to": ", ".join(recipe.publish.destinations)}, str(published)
-                ):
-                    log.add(event)
+    settled = reconciler.partitions(delete=all(run.dagster_run.is_finished for run in runs))
+    log = RunlessLog(instance, outline.job("report"))
+    for event in reconciler.events():
+        log.add(event)
+        if time.monotonic() > deadline:
+            return
     if settled:
         context.update_cursor(state)
 
@@ -88,44 +131,34 @@ def _last_run(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.RunRecord | 
     return instance.get_run_record_by_id(planned.run_id) if planned else None
 
 
-def _under_way(instance: dg.DagsterInstance, key: dg.AssetKey) -> bool:
-    run = _last_run(instance, key)
-    return bool(run and not run.dagster_run.is_finished)
+def _decide(
+    pipeline: Pipeline, recipe: Recipe, disk: Disk, delivered: bool, instance: dg.DagsterInstance
+) -> Decision:
+    from shardmill.tools.publish import no_destination
 
-
-def _decide(pipeline: Pipeline, recipe: Recipe, instance: dg.DagsterInstance) -> Decision:
-    from shardmill.tools.publish import no_destination, published_digest
-
-    workspace, outline = pipeline.workspace, pipeline.outline
-    release, build = workspace.release(recipe), outline.releases[-1].to_user_string()
-    if not recipe.publish.destinations:
-        return dg.SkipReason(no_destination(recipe))
-    if not release.exists():
-        return dg.SkipReason(f"There is no release yet. Materialize {build}.")
-    if published_digest(recipe, workspace) == release_digest(release):
-        return dg.SkipReason(f"{' and '.join(recipe.publish.destinations)} already has this release.")
+    outline, destinations = pipeline.outline, recipe.publish.destinations
+    if not disk.released:
+        unbuilt = f"There is no release yet. Materialize {outline.built_by}."
+        return _skip(disk.held_back(outline) or (unbuilt if destinations else no_destination(recipe)))
     publishing, checking = (_runs(instance, outline.job(job)) for job in ("publish", "check"))
     if clicked := _last_run(instance, outline.hub.key):
         publishing = sorted({run.storage_id: run for run in [*publishing, clicked]}.values(), key=_order)
-    try:
-        with pipeline.unless_busy(recipe, "building"), pipeline.unless_busy(recipe, "publishing"):
-            waited = next((run for run in publishing + checking if _may_be_alive(instance, run)), None)
-    except Busy:
-        return dg.SkipReason("Waiting for the build, check or publish that is under way.")
-    if waited:
-        return dg.SkipReason(
+    if waited := next((run for run in publishing + checking if _may_be_alive(instance, run)), None):
+        return _skip(
             f"Waiting for the run {waited.dagster_run.run_id[:8]}, which is under way. If it has crashed, this "
             f"goes on {SILENT_SECONDS} s after its last event."
         )
-    checked, built = current_check(workspace.work(recipe), release), (release / MANIFEST_FILE).stat().st_mtime
-    if checked is None:  # no results for exactly these bytes
-        return _attempt(outline.job("check"), checking, stamps_of(release), built)
-    if failures := checked.verdict.failures():
-        failure = f"{failures[0].check} failed: {failures[0]}"
-        return dg.SkipReason(
-            printable(f"Holding back: {failure}. Materialize {build} to repair the release.")
-        )
-    return _attempt(outline.job("publish"), publishing, checked.digest, built)
+    built = (disk.released.folder / MANIFEST_FILE).stat().st_mtime
+    if not disk.verdict:  # no results for exactly these bytes
+        return _attempt(instance, outline.job("check"), checking, stamps_of(disk.released.folder), built)
+    if not destinations:
+        return _skip(no_destination(recipe))
+    if reason := disk.held_back(outline):
+        return _skip(f"Holding back: {reason}")
+    if delivered:
+        refused = disk.refusal and f" {disk.status(outline)}"
+        return _skip(f"{' and '.join(destinations)} already has this release.{refused}")
+    return _attempt(instance, outline.job("publish"), publishing, disk.verdict.digest, built)
 
 
 def _runs(instance: dg.DagsterInstance, job: str) -> list[dg.RunRecord]:
@@ -136,19 +169,21 @@ def _order(run: dg.RunRecord) -> int:
     return -run.storage_id
 
 
-def _may_be_alive(instance: dg.DagsterInstance, run: dg.RunRecord) -> bool:
+def _may_be_alive(instance: dg.DagsterInstance, run: dg.RunRecord, patience: float = SILENT_SECONDS) -> bool:
     """For a run with no step at work. Dagster leaves a crashed one STARTED, unless run monitoring is on."""
     if run.dagster_run.is_finished or run.dagster_run.status == dg.DagsterRunStatus.QUEUED:
         return not run.dagster_run.is_finished
     events = instance.get_records_for_run(run.dagster_run.run_id, limit=1, ascending=False).records
-    return time.time() - max([_ended(run), *(event.timestamp for event in events)]) < SILENT_SECONDS
+    return time.time() - max([_ended(run), *(event.timestamp for event in events)]) < patience
 
 
 def _ended(run: dg.RunRecord) -> float:
     return run.end_time or run.update_timestamp.timestamp()
 
 
-def _attempt(job: str, runs: Sequence[dg.RunRecord], subject: str, built: float) -> Decision:
+def _attempt(
+    instance: dg.DagsterInstance, job: str, runs: Sequence[dg.RunRecord], subject: str, built: float
+) -> Decision:
     """Has no run key, since a retry or a rollback asks for the same thing again. Failures double the wait."""
     # A run that someone clicked has no tag, and was about this release if it ended after the build.
     own = [
@@ -164,5 +199,8 @@ def _attempt(job: str, runs: Sequence[dg.RunRecord], subject: str, built: float)
     if failed := next((at for at, run in enumerate(own) if run.dagster_run.is_success), len(own)):
         left = _ended(own[0]) + min(SENSOR_SECONDS * 2 ** (failed - 1), LONGEST_WAIT_SECONDS) - time.time()
         if left > 0:
-            return dg.SkipReason(f"The last run of {job} failed. Trying again in {left:.0f} s.")
+            entries = instance.all_logs(own[0].dagster_run.run_id, dg.DagsterEventType.STEP_FAILURE)
+            failures = [entry.get_dagster_event().step_failure_data.user_failure_data for entry in entries]
+            cause = "".join(f" {each.description}" for each in failures[:1] if each)
+            return _skip(f"The last run of {job} failed. Trying again in {left:.0f} s.{cause}")
     return dg.RunRequest(job_name=job, tags={ATTEMPT_TAG: subject})

@@ -35,13 +35,15 @@ class Compute(dg.ConfigurableResource):
         None, description="A Dask scheduler's address. Default: SHARDMILL_SCHEDULER."
     )
     locked: bool = Field(False, description="Use exactly the inputs in the release's lock.")
+    allow_shrink: bool = Field(False, description="Go on though a lane or a held-out text lost over a tenth.")
 
     def settings(self, workspace: Workspace) -> Settings:
         workers = os.environ.get("SHARDMILL_WORKERS") or "0"
         if not workers.isdecimal():
             raise ShardmillError(f"SHARDMILL_WORKERS must be a whole number, not {workers!r}.")
         scheduler = self.scheduler or os.environ.get("SHARDMILL_SCHEDULER")
-        return Settings(workspace, self.workers or int(workers) or None, scheduler, self.locked)
+        count = self.workers or int(workers) or None
+        return Settings(workspace, count, scheduler, self.locked, allow_shrink=self.allow_shrink)
 
 
 class Busy(Exception):
@@ -64,11 +66,20 @@ class Pipeline:
         """A step holds it until it has reported. Unlike a run's status, it does not outlive a crash."""
         return self.workspace.home / f"{self.workspace.work(recipe).name}.{activity}"
 
-    def unless_busy(self, recipe: Recipe, activity: Activity) -> contextlib.AbstractContextManager[None]:
-        def refuse() -> None:
-            raise Busy
 
-        return locked(self.lock_file(recipe, activity), waiting=refuse)
+def unless_busy(lock: Path) -> contextlib.AbstractContextManager[None]:
+    def refuse() -> None:
+        raise Busy
+
+    return locked(lock, waiting=refuse)
+
+
+def is_held(lock: Path) -> bool:
+    try:
+        with unless_busy(lock) if lock.exists() else contextlib.nullcontext():
+            return False
+    except Busy:
+        return True
 
 
 @dataclass(frozen=True)
@@ -93,8 +104,8 @@ def open_step(pipeline: Pipeline, node: Node, context: dg.AssetExecutionContext)
         if not now or now.asset != node.asset:
             raise ShardmillError(f"The recipe no longer has `{node.asset}`. Reload the definitions.")
         if outline != pipeline.outline:
-            context.log.warning(
-                "The recipe was edited, and this run follows the edit. Reload the definitions."
+            progress.say(
+                "Note: the recipe was edited, and this run follows the edit. Reload the definitions."
             )
         settings = context.resources.shardmill.settings(pipeline.workspace)
         lock = pipeline.lock_file(opened.recipe, "publishing" if node.role == "hub" else "building")
@@ -131,7 +142,7 @@ class LoggedProgress(Progress):
             self._start()
 
     def say(self, text: str) -> None:
-        self._log.info(printable(text))
+        self._log.info(printable(text.replace("Warning: ", "Note: ")))
 
     def close(self) -> None:
         self._closed.set()
