@@ -65,7 +65,7 @@ class Location:
         return {key: entry.value for key, entry in record.asset_materialization.metadata.items()}
 
     def status(self, name):
-        """What the page says above the metadata of the last materialization."""
+        """The newest entry under the page's Events, if that is no materialization."""
         (made,) = self.instance.fetch_materializations(dg.AssetKey(name), 1).records
         later = dg.AssetRecordsFilter(dg.AssetKey(name), after_storage_id=made.storage_id)
         records = self.instance.fetch_observations(later, 1).records

@@ -143,7 +143,7 @@ def test_a_shrink_is_held_back_then_allowed_and_a_rollback_is_published_and_kept
     assert ui.run("demo_refresh", allow_shrink=True).success and ui.run("demo_publish").success
     page = ui.shown("demo_pre")
     assert "| web | -52 |" in page["added and taken away"] and "a.jsonl" in page["changes"]
-    assert good[:12] in page["history"] and ui.status("demo_pre") == ""
+    assert good[:12] in page["history"] and "| 8 (-52) |" in page["history"] and ui.status("demo_pre") == ""
 
     shardmill.rollback(project.path, workspace=project.folder)
     assert ui.tick() == "demo_publish" and ui.run("demo_publish").success

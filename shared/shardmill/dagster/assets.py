@@ -105,8 +105,8 @@ def _run(step: Step, action: Callable[[Step], Done]) -> Iterator:
         done = action(step)
     except ShardmillError as error:
         done = Done(_view(step, read=step.node.role != "hub"), (), str(error))
-    # Assets that are selected with this one and come after it are not reported before their own steps have run.
-    later = {"lane": ("shards", "release"), "hub": ()}.get(step.node.role, ("release",))
+    # Assets that are selected with this one, and are not above it, are left to their own steps.
+    later = ("release",) if step.node.role == "release" else ("shards", "release")
     selected = set() if action is _check else run_assets(step.context) - {step.node.key}
     leave = {node.key for node in step.outline.nodes if node.role in later} & selected
     if step.node.role == "hub":  # a build may be under way

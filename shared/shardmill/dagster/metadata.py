@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
@@ -49,7 +49,7 @@ def _list(lines: Iterable[str]) -> dg.MetadataValue | None:
 def _table(rows: Sequence[Entries]) -> dg.MetadataValue | None:
     names = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[row.get(name, "") for name in names] for row in rows]
-    return Md(table([name.capitalize() for name in names], cells)) if rows else None
+    return Md(table([name.removesuffix(" tokens").capitalize() for name in names], cells)) if rows else None
 
 
 def _notes(index: Index, record: SetRecord) -> list[str]:
@@ -172,7 +172,7 @@ def release(released: LastBuild, name: str, log: Sequence[Entry]) -> Entries:
             "withheld": ", ".join(lane for lane, each in record.lanes.items() if each.withheld),
             "changes": _list(why.removeprefix(WARNING) for entry in log[:1] for why in entry.why),
             "added and taken away": len(log) > 1 and _table(_differences(log[1], log[0], name)),
-            "history": _table([_logged(entry) for entry in log[:ROWS_SHOWN]]),
+            "history": _table(list(_history(log, name))),
             "sample": index.sample
             and "This is a sample. SHARDMILL_PROFILE=full builds from the real upstreams.",
             "preview": Md(preview_markdown(released.folder, name)),
@@ -194,14 +194,16 @@ def _differences(before: Entry, now: Entry, name: str) -> list[Entries]:
     ]
 
 
-def _logged(entry: Entry) -> Entries:
-    why = [line.removeprefix(WARNING).replace("`", "") for line in entry.why]
-    return {
-        "release": entry.digest[:12] + ("" if entry.kept else " (not kept)"),
-        "when": f"{entry.time[:10]} {entry.time[11:16]} UTC",
-        "documents": f"{entry.documents:,} ({entry.change.documents:+,})",
-        "why": " ".join(why[:1]) + (f" And {len(why) - 1:,} more." if why[1:] else ""),
-    }
+def _history(log: Sequence[Entry], name: str) -> Iterator[Entries]:
+    counts = [sum(size.documents for key, size in e.lanes.items() if key.startswith(f"{name}/")) for e in log]
+    for entry, count, before in zip(log[:ROWS_SHOWN], counts, [*counts[1:], 0], strict=False):
+        why = [line.removeprefix(WARNING).replace("`", "") for line in entry.why]
+        yield {
+            "release": entry.digest[:12] + ("" if entry.kept else " (not kept)"),
+            "when": f"{entry.time[:10]} {entry.time[11:16]} UTC",
+            "documents": f"{count:,} ({count - before:+,})",
+            "why": " ".join(why[:1]) + (f" And {len(why) - 1:,} more." if why[1:] else ""),
+        }
 
 
 def published(done: "Published") -> Entries:

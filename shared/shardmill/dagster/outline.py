@@ -181,7 +181,8 @@ class _Nodes:
             [self._key("shards", name), *self._upstream(self._deps)],  # every set is built with any other
             description=f"{'A small SAMPLE release' if recipe.sample else 'The checked release'} in {plain(folder)}. "
             "Materializing it builds whatever is out of date in the recipe, "
-            "so confirm if asked about missing upstream assets.",
+            "so confirm if asked about missing upstream assets. "
+            "If it is held back or damaged, the newest entry under Events says why, and what to click.",
             kinds=["file"],
             version=self._versions.releases[name],
             checks=CHECKS,

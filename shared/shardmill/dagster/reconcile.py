@@ -206,7 +206,7 @@ class Reconciler:
         return bool(latest and (latest.passed, latest.description) == (result.passed, result.description))
 
     def _status(self, node: Node) -> Iterator[Event]:
-        """An observation, since it is no new release. The page shows one that is later than the materialization."""
+        """An observation, since it is no new release. It is the newest entry under the page's Events."""
         if not (made := self._materialized(node).get(None)):
             return
         later = dg.AssetRecordsFilter(node.key, after_storage_id=made.storage_id)

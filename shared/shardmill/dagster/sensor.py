@@ -12,7 +12,7 @@ from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
 from shardmill.building.state import stamps_of
 from shardmill.dagster.outline import Outline
-from shardmill.dagster.reconcile import Reconciler, RunlessLog
+from shardmill.dagster.reconcile import Reconciler, RunlessLog, backfilled
 from shardmill.dagster.steps import Busy, Pipeline, is_held, unless_busy
 from shardmill.dagster.view import Disk, View, hub_page
 from shardmill.recipe.model import Recipe
@@ -118,11 +118,12 @@ def _reconcile(view: View, context: dg.SensorEvaluationContext) -> None:
     # A run fails if its partition is deleted between two of its steps.
     settled = reconciler.partitions(delete=all(run.dagster_run.is_finished for run in runs))
     log = RunlessLog(instance, outline.job("report"))
-    for event in reconciler.events():
+    awaited = backfilled(instance).intersection(outline.releases)  # between two of its runs
+    for event in reconciler.events(leave=awaited):
         log.add(event)
         if time.monotonic() > deadline:
             return
-    if settled:
+    if settled and not awaited:
         context.update_cursor(state)
 
 

@@ -102,7 +102,7 @@ class Disk:
         """Empty if all is well."""
         rolled_back = "Rolled back. A refresh keeps this release until an input changes."
         refused = self.refusal and f"The last build was held back. {self.refusal}"
-        return " ".join(filter(None, [refused, self.held_back(outline), self.rolled_back and rolled_back]))
+        return " ".join(filter(None, [refused, self.held_back(outline), rolled_back * self.rolled_back]))
 
 
 @dataclass(frozen=True)
