@@ -16,6 +16,7 @@ from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
 from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, value_at
 from shardmill.lanes.sampling import RecordSample
+from shardmill.lanes.urls import with_urls_judged
 from shardmill.recipe.functions import FAULTS
 from shardmill.sources.formats.base import Piece
 from shardmill.sources.passages import Passage
@@ -30,6 +31,7 @@ class PieceContents:
         self, job: Job, piece: Piece, sample: RecordSample | None = None, rows: Collection[int] | None = None
     ) -> None:
         """Reads all of the piece, or only `rows`."""
+        piece = with_urls_judged(piece, job.urls)
         self._job, self._piece, self.account = job, piece, OpenPieceAccount()
         self.rejected: dict[str, list[int]] = {}
         self._spoken: dict[int, str] = {}

@@ -12,6 +12,7 @@ from shardmill.filters.redaction import REDACTION_VERSION
 from shardmill.recipe.functions import Function
 from shardmill.recipe.lane import Kind, Tokenizing
 from shardmill.recipe.source import Columns
+from shardmill.sources.domains import UrlFilter
 from shardmill.sources.pieces import READING_VERSION
 from shardmill.tokenizing.files import TokenizerFiles
 
@@ -31,6 +32,7 @@ class Job:
     clean: Function | None
     holds: Kind = "text"  # what the source's records are
     filters: Chain = NO_FILTERS
+    urls: tuple[UrlFilter, ...] = ()
     sketched: bool = False  # for near-duplicates
     hashed: bool = False  # for the list of removed records
     group_by: str | None = None
@@ -58,6 +60,7 @@ class Job:
         ]
         shape += [*self.filters.rewrites.values(), self.split, self.split_at]
         shape += [REDACTION_VERSION, self.redact] if self.redact else []
+        shape += [each.key for each in self.urls]
         return digest(READING_VERSION, TOKENS_VERSION, self.tokenizer.digest, options, functions, shape)
 
     @cached_property

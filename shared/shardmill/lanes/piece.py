@@ -22,6 +22,7 @@ from shardmill.lanes.sampling import RecordSample
 from shardmill.recipe.filters import near_threshold
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.source import Reading
+from shardmill.sources.domains import url_filters
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Piece, PieceRange
 from shardmill.sources.pieces import forget_cut, known_digest, read_piece
@@ -164,6 +165,7 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
             except ShardmillError as error:
                 raise type(error)(f"Source `{name}`: {error}") from None
             job = replace(job, split_at=split_at if job.kind == "chat" else None, group_by=spec.group_by)
+            job = replace(job, urls=url_filters(inputs.recipe, lane, inputs.store))
             jobs[name] = replace(job, filters=filters, sketched=sketched, hashed=hashed, redact=spec.redact)
     if len({job.kind for job in jobs.values()}) > 1:
         raise ShardmillError(f"Lane `{lane}` has both text and chat sources. Split it, or set `kind: text`.")

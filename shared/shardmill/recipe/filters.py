@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from shardmill.base.display import nearest
 from shardmill.base.models import Model
 from shardmill.recipe.fields import Call, CallOrName, Strings
+from shardmill.recipe.urls import Url
 
 
 class Options(Model):
@@ -148,6 +149,7 @@ class Filter(Options):
     fineweb: FineWeb | None = Field(None, description="The four above, as FineWeb ran them.")
     language: LanguageOrCodes | None = Field(None, description="Keeps the given languages.")
     length: Length | None = Field(None, description="Bounds on characters or words.")
+    url: Url | None = Field(None, description="Blocks or allows domains. It runs before all others.")
     function: CallOrName | None = Field(
         None, description="`function(text, **options)` returns True to keep, and False or a reason to drop."
     )
@@ -161,7 +163,7 @@ class Filter(Options):
     @property
     def parts(self) -> dict[str, Options | Call]:
         """What runs, by name."""
-        chosen = {name: value for name, value in self if value is not None}
+        chosen = {name: value for name, value in self if value is not None and name != "url"}
         return {**self.fineweb.parts} if self.fineweb else chosen
 
 
