@@ -17,14 +17,17 @@ from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
+from shardmill.filters.files import FilterFile
 from shardmill.filters.scripts import UNSPACED_LANGUAGES
 from shardmill.filters.texts import Texts
-from shardmill.recipe.filters import Filtering, GopherQuality, Language, Options
+from shardmill.recipe.fields import Call
+from shardmill.recipe.filters import FileName, Filtering, GopherQuality, Language, Options
 from shardmill.recipe.functions import FAULTS, Function
 
 # Raise this when a built-in filter measures or rewrites a text differently.
 RULES_VERSION = 2
 VERDICT = np.dtype([("document", "<u4"), ("rule", "<u4"), ("value", "<f4"), ("label", "S8")])
+SCORED = 1 << 31  # with a filter's place added, the `rule` of an entry that gives a score and drops nothing
 MOST_REASONS = 50
 # Shares of a lane. Below them, such documents are strays, as in any crawl.
 MOST_UNSPACED, MOST_WITHOUT_STOP_WORDS = 0.05, 0.2
@@ -42,6 +45,7 @@ class Rule(NamedTuple):
 class BuiltIn:
     name: str
     options: Options
+    needs: tuple[Function | FilterFile, ...] = ()  # what `options.needs` names, if anything
 
     def provides(self, name: str) -> Any:
         return getattr(importlib.import_module(f"shardmill.filters.rules.{self.name}"), name, None)
@@ -49,17 +53,21 @@ class BuiltIn:
     @cached_property
     def key(self) -> str:
         """Covers what decides the measures, which the bounds on them do not."""
-        dumped = self.options.model_dump(mode="json")
-        return digest(self.name, {key: dumped[key] for key in dumped if not self.options.is_rule(key)})
+        dumped = self.options.model_dump(mode="json", exclude=set(self.options.NAMING))
+        options = {key: dumped[key] for key in dumped if not self.options.is_rule(key)}
+        return digest(self.name, options, *(each.key for each in self.needs))
 
     def measure(self, texts: Texts) -> Mapping[str, np.ndarray]:
-        return self.provides("measure")(texts, self.options)
+        return self.provides("measure")(texts, self.options, *self.needs)
 
     def failures(self, measures: np.ndarray) -> list[tuple[str, float | None, np.ndarray, np.ndarray]]:
         """Each rule's reason and limit, what it measured, and which documents fail it."""
         found: list[tuple[str, float | None, np.ndarray, np.ndarray]] = []
         for rule, limit in self.options.rules.items():
-            values, beyond = measures[rule[4:]], np.less if rule.startswith("min_") else np.greater
+            values, beyond = (
+                measures[rule[4:] or self.name],
+                np.less if rule.startswith("min") else np.greater,
+            )
             found.append((f"{self.name}_{rule}", limit, values, beyond(values, np.float32(limit))))
         if self.provides("rewrite"):
             found.append((f"{self.name}_nothing_left", None, measures["left"], measures["left"] == 0))
@@ -120,16 +128,29 @@ class Chain:
     steps: tuple[BuiltIn | Own, ...] = ()
 
     @classmethod
-    def of(cls, spec: Filtering, functions: Mapping[str, Function]) -> Self:
-        """`functions` has the keys of `spec.filter_calls`."""
+    def of(
+        cls,
+        spec: Filtering,
+        functions: Mapping[str, Function],
+        files: Mapping[FileName, FilterFile] | None = None,
+    ) -> Self:
+        """`functions` has the keys of `spec.filter_calls`, and `files` those of `spec.filter_files`."""
+
+        def found(at: int, needs: Call | FileName | None) -> tuple[Function | FilterFile, ...]:
+            if needs is None:
+                return ()
+            return (functions[f"filters.{at}"] if isinstance(needs, Call) else (files or {})[needs],)
+
         steps = tuple(
-            BuiltIn(name, part) if isinstance(part, Options) else Own(functions[f"filters.{at}"])
+            BuiltIn(name, part, found(at, part.needs))
+            if isinstance(part, Options)
+            else Own(functions[f"filters.{at}"])
             for at, entry in enumerate(spec.filters)
             for name, part in entry.parts.items()
         )
         for step in steps:
             if isinstance(step, BuiltIn) and (check := step.provides("check")):
-                check(step.options)
+                check(step.options, *step.needs)
         return cls(steps)
 
     @cached_property
@@ -198,6 +219,10 @@ class Chain:
             measures = self._measures(at, piece, kept, stages, store)
             if step.provides("ENGLISH"):
                 unspaced |= kept & (measures["unspaced"] != 0)
+            if drawn := step.provides("HISTOGRAM"):
+                verdicts.append(scores := np.zeros(kept.sum(), VERDICT))
+                scores["document"] = np.flatnonzero(kept) if documents is None else documents[kept]
+                scores["rule"], scores["value"] = SCORED + at, measures[drawn][kept]
             for position, (reason, limit, values, failing) in enumerate(step.failures(measures)):
                 if len(dropped := np.flatnonzero(kept & failing)):
                     verdicts.append(verdict := np.zeros(len(dropped), VERDICT))
@@ -214,8 +239,13 @@ class Chain:
         Derived(store, piece, self.name).write(np.concatenate(verdicts), summary)
 
     def verdicts(self, piece: str, store: Store) -> "Verdicts":
-        dropped, (rules, unspaced) = Derived(store, piece, self.name).read()
-        return Verdicts(dropped, [Rule(*rule) for rule in rules], unspaced)
+        entries, (rules, unspaced) = Derived(store, piece, self.name).read()
+        return Verdicts(entries[entries["rule"] < SCORED], [Rule(*rule) for rule in rules], unspaced)
+
+    def scores(self, at: int, piece: str, store: Store) -> np.ndarray:
+        """A `VERDICT` entry for each document that reached a filter with a `HISTOGRAM`."""
+        entries = Derived(store, piece, self.name).read()[0]
+        return entries[entries["rule"] == SCORED + at]
 
     def _measures(
         self, at: int, piece: str, wanted: np.ndarray, stages: Callable[[], Sequence[Texts]], store: Store

@@ -40,8 +40,8 @@ _VERSION_BEFORE = re.compile(
     r"(?: is| number)?[\s\\\"'`:=(>.*]{0,8}|[A-Z][a-z]+/|[a-z0-9][=>~<]=)\Z"
 )
 _NETWORK_WORD = re.compile(
-    r"(?i)(?<![a-z])(?:ip(?:v4|s)?|addr\w*|host\w*|\w*server|client|dns|ping\w*|gateway|proxy|connect\w*|ssh|log(?:ged |)in)"
-    r"(?![a-z])|(?://|@)\Z"
+    r"(?i)(?<![a-z])(?:ip(?:v4|s)?|addr\w*|host\w*|\w*server|client|dns|ping\w*|gateway|proxy|connect\w*|ssh"
+    r"|log(?:ged )?in)(?![a-z])|(?://|@)\Z"
 )
 # An address of parts below this is one in 27,000, and most versions and section numbers look so.
 _SMALL, _RESOLVERS = 20, ("8.8.8.8", "8.8.4.4", "9.9.9.9", "1.1.1.1")

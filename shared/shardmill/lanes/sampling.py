@@ -49,7 +49,8 @@ class RecordSample:
             return
         self._drawn = [drawn for drawn in self._drawn if drawn > row]
         if self._size < BUDGET:
-            if len(text := _as_json(record)) <= LARGEST:
+            text = _as_json(record)
+            if len(text) <= LARGEST:
                 self._kept[row], self._size = {"record": text}, self._size + len(text)
                 if unredacted is not record and (original := _as_json(unredacted)) != text:
                     self._kept[row]["rest"] = digest_without_addresses(original)

@@ -14,16 +14,17 @@ from shardmill.base.digests import digest
 from shardmill.base.documents import with_other_parts
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount, Store
-from shardmill.filters.chain import Chain, Rule
+from shardmill.filters.chain import BuiltIn, Chain, Rule
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes, is_in
 from shardmill.filters.near import SKETCHES, NearIndex, Signatures
-from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel
+from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel, Histogram
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
 from shardmill.lanes.parts import LanePiece, detail_of
 from shardmill.lanes.piece import redacted_in, set_threshold
+from shardmill.lanes.scores import Scored, histogram_of
 from shardmill.recipe.filters import near_threshold
 from shardmill.sources.files import LocalFile
 
@@ -149,7 +150,8 @@ class Screening:
         return {rule.reason: self._filters.steps[rule.step].name for rule in rules}
 
     def funnel(self, parts: Sequence[LanePiece], jobs: Mapping[str, Job]) -> Funnel:
-        examples, removals = (*self._unread, *_examples(parts)), self._inputs.removals
+        drawn, removals = list(self._histograms(parts)), self._inputs.removals
+        examples = (*self._unread, *_examples(parts), *(each for _, own in drawn for each in own))
         self._note_origins(examples, jobs)
         gone = [
             (part, part.table[drop.indexes])
@@ -161,12 +163,28 @@ class Screening:
         return Funnel(
             filters=self.filter_names(),
             examples=examples,
+            histograms=tuple(histogram for histogram, _ in drawn),
             removals=removals.digest,
             removed_tokens=tuple(f"{count}:{value:016x}" for count, value in sorted(tokens)),
             removed_places=tuple(
                 (part.file, part.piece, row) for part, rows in gone for row in rows["row"].tolist()
             ),
         )
+
+    def _histograms(self, parts: Sequence[LanePiece]) -> Iterator[tuple[Histogram, list[DroppedExample]]]:
+        def read(at: int) -> Iterator[Scored]:
+            for part in parts:
+                found = self._filters.scores(at, part.key, part.store)
+                for drop in (drop for drop in part.drops if drop.reason in (REMOVED, NEAR_REMOVED)):
+                    found = found[~np.isin(found["document"], drop.indexes)]
+                yield Scored(part, found["document"], found["value"])
+
+        for at, step in enumerate(self._filters.steps):
+            if isinstance(step, BuiltIn) and (measure := step.provides("HISTOGRAM")):
+                rules, title = step.options.rules, " ".join(each.name for each in step.needs) or step.name
+                low, high = (rules.get(end, rules.get(f"{end}_{measure}")) for end in ("min", "max"))
+                if found := histogram_of(f"filters.{at}", title, (low, high), partial(read, at)):
+                    yield found
 
     def _filter(self, part: LanePiece) -> None:
         verdicts = self._filters.verdicts(part.key, part.store)

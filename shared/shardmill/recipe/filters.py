@@ -3,9 +3,9 @@
 A built-in filter is registered by a key of `Filter`, and measured by the module of that name in `filters/rules/`.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, JsonValue, model_validator
 
 from shardmill.base.display import nearest
 from shardmill.base.models import Model
@@ -13,8 +13,26 @@ from shardmill.recipe.fields import Call, CallOrName, Strings
 from shardmill.recipe.urls import Url
 
 
+class FileName(NamedTuple):
+    """A file that a filter reads. With `suffixes`, it may be in a Hub repo, whose only such file is the default."""
+
+    path: str
+    revision: str | None = None
+    suffixes: tuple[str, ...] = ()
+
+
 class Options(Model):
-    """A key that starts with `min_` or `max_` is a rule: a bound on the measure that the rest of it names."""
+    """A key that starts with `min_` or `max_` is a rule: a bound on the measure that the rest of it names.
+
+    `min` and `max` alone bound the measure that has the filter's own name.
+    """
+
+    NAMING: ClassVar[tuple[str, ...]] = ()  # the keys that only say where `needs` is
+
+    @property
+    def needs(self) -> Call | FileName | None:
+        """A function or file. It is found and pinned with the recipe's inputs, and passed to the filter's module."""
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -27,7 +45,7 @@ class Options(Model):
 
     @staticmethod
     def is_rule(key: str) -> bool:
-        return key.startswith(("min_", "max_"))
+        return key.partition("_")[0] in ("min", "max")
 
     @property
     def rules(self) -> dict[str, float]:
@@ -141,6 +159,48 @@ class Length(Options):
         return self
 
 
+class Score(Options):
+    NAMING = ("function", "options", "model", "revision")
+
+    function: CallOrName | None = Field(
+        None, description="`function(texts, **options)` returns a number for each."
+    )
+    options: dict[str, JsonValue] = Field({}, description="Keyword arguments for the function.")
+    model: str | None = Field(
+        None, description="A fastText classifier: a path, `owner/repo` or `owner/repo/file`."
+    )
+    revision: str | None = Field(
+        None, description="Of the Hub repo. Default: the lock's, or else the latest."
+    )
+    label: str | None = Field(
+        None, coerce_numbers_to_str=True, description="The model's label whose chance is the score."
+    )
+    min: FiniteFloat | None = Field(None, description="The lowest score to keep.")
+    max: FiniteFloat | None = Field(None, description="The highest score to keep.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _options_into_the_call(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("options") and isinstance(value.get("function"), str):
+            call = {"function": value["function"], "options": value["options"]}
+            return value | {"function": call, "options": {}}
+        return value
+
+    @model_validator(mode="after")
+    def _one_scorer(self) -> Self:
+        if bool(self.function) == bool(self.model):
+            raise ValueError("give either `function` or `model`")
+        if (self.function and (self.label or self.revision)) or self.options:
+            raise ValueError("`label` and `revision` go with a `model`, and `options` with a function's name")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`, so nothing would be kept")
+        return self
+
+    @property
+    def needs(self) -> Call | FileName:
+        return self.function or FileName(str(self.model), self.revision, (".bin", ".ftz"))
+
+
 class Filter(Options):
     gopher_repetition: GopherRepetition | None = Field(None, description="Repeated lines and phrases.")
     gopher_quality: GopherQuality | None = Field(None, description="Text that is not prose.")
@@ -150,6 +210,7 @@ class Filter(Options):
     language: LanguageOrCodes | None = Field(None, description="Keeps the given languages.")
     length: Length | None = Field(None, description="Bounds on characters or words.")
     url: Url | None = Field(None, description="Blocks or allows domains. It runs before all others.")
+    score: Score | None = Field(None, description="Bounds on a function's or a fastText model's score.")
     function: CallOrName | None = Field(
         None, description="`function(text, **options)` returns True to keep, and False or a reason to drop."
     )
@@ -165,6 +226,11 @@ class Filter(Options):
         """What runs, by name."""
         chosen = {name: value for name, value in self if value is not None and name != "url"}
         return {**self.fineweb.parts} if self.fineweb else chosen
+
+    @property
+    def needs(self) -> Call | FileName | None:
+        needs = (part if isinstance(part, Call) else part.needs for part in self.parts.values())
+        return next(filter(None, needs), None)
 
 
 def _from_name(value: Any) -> Any:
@@ -222,4 +288,9 @@ class Filtering(Model):
     @property
     def filter_calls(self) -> dict[str, Call]:
         """The user's own filters, by a key that is unique in the lane."""
-        return {f"filters.{at}": each.function for at, each in enumerate(self.filters) if each.function}
+        needs = enumerate(each.needs for each in self.filters)
+        return {f"filters.{at}": call for at, call in needs if isinstance(call, Call)}
+
+    @property
+    def filter_files(self) -> list[FileName]:
+        return [each.needs for each in self.filters if isinstance(each.needs, FileName)]
