@@ -170,3 +170,15 @@ def test_an_edited_list_of_domains_makes_the_release_stale(project):
     assert "url.domains" in stale(project)
     project.build()
     assert project.documents("web") == texts(10)[::2]
+
+
+def test_a_release_is_not_published_once_its_held_out_file_has_grown(project, shardmill):
+    pages, url = texts(60, words=40), (project.folder / "published").as_uri()
+    held_out = {"exam": project.jsonl("exam.jsonl", ["what is the capital of the country next door"])}
+    project.recipe({"s": project.jsonl("s.jsonl", pages)}, held_out=held_out, publish={"url": url})
+    project.build()
+    project.jsonl("exam.jsonl", pages[:1], "a")
+    with pytest.raises(ShardmillError, match="Held-out `exam` has grown"):
+        shardmill("publish", "recipe.yaml")
+    project.build()
+    shardmill("publish", "recipe.yaml")

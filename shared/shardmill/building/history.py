@@ -22,6 +22,7 @@ from shardmill.release.history import Action, Entry, time_text
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest, rescue_strays
 from shardmill.release.recipe import ResolvedRecipe, Setting
+from shardmill.sources.listing import list_source
 
 
 def log(recipe: Recipe, workspace: Workspace) -> list[Entry]:
@@ -39,7 +40,7 @@ def log(recipe: Recipe, workspace: Workspace) -> list[Entry]:
 def why_stale(recipe: Recipe, workspace: Workspace) -> str | None:
     """None if the present recipe would build the release that is on disk, given the same files.
 
-    It reads no source and takes no lock.
+    It reads no source, and only lists local held-out files. It takes no lock.
     """
     release = workspace.release(recipe)
     if not release.is_dir():
@@ -50,7 +51,22 @@ def why_stale(recipe: Recipe, workspace: Workspace) -> str | None:
         return f"The recipe has changed since the release was built ({edits_text(edits)}). {advice} again."
     if not lacks_removed(release, history, Removals.read(recipe.folders)):
         return f"{REMOVED_FILE} has changed since the release was built, so it may hold removed records. Build again."
+    origin = history.kept.get(release_digest(release), Origin())
+    for name, level in origin.held_out.items():
+        if level.files and _has_more_texts(recipe, name, level, workspace):
+            return f"Held-out `{name}` has grown since the release was built, which may hold its texts. Build again."
     return None
+
+
+def _has_more_texts(recipe: Recipe, name: str, level: Level, workspace: Workspace) -> bool:
+    held = recipe.held_out.get(name)
+    if held is None or not held.path or any("://" in path for path in held.path):
+        return False
+    try:
+        files = list_source(name, held, recipe, workspace.store)
+    except ShardmillError:  # a rollback is published without its inputs
+        return False
+    return any(file.size > level.files.get(file.name, 0) for file in files)
 
 
 def lacks_removed(folder: Path, history: History, removals: Removals) -> bool:
