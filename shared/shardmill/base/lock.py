@@ -48,10 +48,21 @@ class PinnedFile(Model):
         return self.first_name or self.name
 
 
+class PinnedTraining(Stored):
+    """A tokenizer that `tokenizer.train` made."""
+
+    settings: str  # a digest of the keys that it was trained with
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")  # of its tokenizer.json
+    vocab_size: int
+    lanes: dict[str, int]  # the bytes of text that each gave to the sample
+    files: tuple[str, ...]  # a digest of the name and size of each file in the sample
+
+
 class PinnedTokenizer(Model):
     name: str
     revision: str | None = None
     digest: str
+    trained: PinnedTraining | None = _since_format_2(None)
 
 
 class PinnedLane(Model):

@@ -20,6 +20,7 @@ from shardmill.base.workers import Workers, open_workers
 from shardmill.building.earlier_recipes import lock_before_edit, refuse_edits
 from shardmill.building.kept import History, recover_history
 from shardmill.building.removal_list import copy_list, restore_list
+from shardmill.building.trained_tokenizer import with_trained_tokenizer
 from shardmill.filters.removals import REMOVED_FILE
 from shardmill.lanes.inputs import Inputs
 from shardmill.recipe.model import Recipe
@@ -91,14 +92,15 @@ class BuildContext:
     release: Path
     work: Path
 
-    def inputs(self, lanes: list[str] | None = None) -> Inputs:
+    def inputs(self, lanes: list[str] | None = None, may_train: bool = True) -> Inputs:
         recipe, workspace, locked = self.recipe, self.settings.workspace, self.settings.locked
         lock, history = self.lock, History.of(self.release)
         if locked:
             refuse_edits(self.release, history, recipe, workspace.folder)
         else:
             lock = lock_before_edit(self.release, history, recipe, workspace.folder, lock)
-        return Inputs.find(recipe, workspace.store, lock, locked, lanes or recipe.used_lanes)
+        inputs = Inputs.find(recipe, workspace.store, lock, locked, lanes or recipe.used_lanes)
+        return with_trained_tokenizer(self, inputs, may_train) if recipe.tokenizer.train else inputs
 
     def with_workers(self, attempt: Callable[[Workers], T]) -> T:
         """Runs `attempt` again if it met damage in the store, which is swept in between."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from shardmill.base.digests import digest, engine_sha256
 from shardmill.base.errors import ShardmillError
-from shardmill.base.lock import Lock, PinnedFile, PinnedSet, PinnedTokenizer, locate
+from shardmill.base.lock import Lock, PinnedFile, PinnedSet, PinnedTokenizer, PinnedTraining, locate
 from shardmill.base.models import Model
 from shardmill.base.notices import Notices
 from shardmill.base.store import Store
@@ -15,14 +15,30 @@ from shardmill.filters.removals import Removals
 from shardmill.lanes.withholding import without_withheld
 from shardmill.recipe.functions import Function, find_function
 from shardmill.recipe.model import Recipe
+from shardmill.recipe.tokenizer import TokenizerSpec
 from shardmill.sources.files import InputFile
 from shardmill.sources.listing import list_source
 from shardmill.sources.pinning import Extent, Pinner, locked_mismatch
 from shardmill.tokenizing.files import TokenizerFiles, find_tokenizer
+from shardmill.tokenizing.training import untrained
+
+OTHER_TOKENIZER = "The tokenizer or its template differs from the lock's. Build without --locked."
 
 
 def files_digest(files: list[InputFile]) -> str:
     return digest([[file.name, file.version] for file in files])
+
+
+def _tokenizer(spec: TokenizerSpec, store: Store, lock: Lock, locked: bool) -> TokenizerFiles:
+    if spec.train:
+        return untrained(spec, store.root / "untrained")
+    pinned = lock.tokenizer if lock.tokenizer and lock.tokenizer.name == spec.path else None
+    tokenizer = find_tokenizer(
+        spec.but(revision=None) if locked and pinned else spec, pinned.revision if pinned else None
+    )
+    if locked and lock.tokenizer and lock.tokenizer.digest != tokenizer.digest:
+        raise ShardmillError(OTHER_TOKENIZER)
+    return tokenizer
 
 
 @dataclass
@@ -36,19 +52,15 @@ class Inputs:
     held_out: dict[str, list[InputFile]]
     functions: dict[tuple[str, str], Function]  # by lane and key
     notices: Notices = field(default_factory=Notices)
+    trained: PinnedTraining | None = None
 
     def __post_init__(self) -> None:
         self._listed = [notice.text for notice in self.notices.all()]  # skipped files show only here
 
     @classmethod
     def find(cls, recipe: Recipe, store: Store, lock: Lock, locked: bool, lanes: list[str]) -> Self:
-        pinned = lock.tokenizer if lock.tokenizer and lock.tokenizer.name == recipe.tokenizer.path else None
-        spec = recipe.tokenizer.but(revision=None) if locked and pinned else recipe.tokenizer
-        tokenizer = find_tokenizer(spec, pinned.revision if pinned else None)
-        if locked and lock.tokenizer and lock.tokenizer.digest != tokenizer.digest:
-            raise ShardmillError(
-                "The tokenizer or its template differs from the lock's. Build without --locked."
-            )
+        """A tokenizer that is to be trained is still `untrained` here. `BuildContext.inputs` has the real one."""
+        tokenizer = _tokenizer(recipe.tokenizer, store, lock, locked)
         needed = {source for lane in lanes for source in recipe.sources_of(lane)}
         for name in sorted(needed) if locked else ():
             if not lock.sources.get(name) and not recipe.sources[name].optional:
@@ -143,7 +155,10 @@ class Inputs:
         tokenizer = self.tokenizer
         return Lock(
             tokenizer=PinnedTokenizer(
-                name=tokenizer.name, revision=tokenizer.revision, digest=tokenizer.digest
+                name=tokenizer.name,
+                revision=tokenizer.revision,
+                digest=tokenizer.digest,
+                trained=self.trained,
             ),
             sources={
                 name: tuple(extent.pinned() for extent in extents) for name, extents in self.extents.items()

@@ -63,6 +63,11 @@ class Recipe(Model):
         """The lanes that some set needs tokenized."""
         return list(dict.fromkeys(self.target(lane) for spec in self.sets.values() for lane in spec.weights))
 
+    @property
+    def tokenizer_lanes(self) -> list[str]:
+        """Those that `tokenizer.train` learns from. Any release may be published, unless it is all withheld."""
+        return [lane for lane in self.used_lanes if not self.withheld(lane)] or self.used_lanes
+
 
 RESERVED_FOLDERS = ("tokenizer", "documents", "held_out", "fates")
 

@@ -1,15 +1,36 @@
 """The tokenizer and its chat template."""
 
+import re
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from shardmill.base.models import Model
-from shardmill.recipe.fields import Base, Count
+from shardmill.recipe.fields import Base, Count, Strings
+
+END_OF_TEXT, UNKNOWN, CHATML_TOKENS = "<|endoftext|>", "<|unk|>", ("<|im_start|>", "<|im_end|>")
+_BRACKETED = re.compile(r"<(?!0x)[!-~]+>|\[[!-~]+\]")
+
+
+class Training(Model):
+    """The lock pins the tokenizer. A change to one of these keys trains it again."""
+
+    vocab_size: int = Field(le=1 << 20, description="How many tokens, the special ones included.")
+    model: Literal["bpe", "unigram"] = Field(
+        "bpe", description="A byte-level BPE, or a SentencePiece Unigram with byte fallback."
+    )
+    chatml: bool = Field(True, description="Give it ChatML's two tokens and its template.")
+    special_tokens: Strings = Field((), description="More special tokens, such as `<|pad|>`.")
+    sample_bytes: int = Field(
+        100_000_000, ge=1000, le=1_000_000_000, description="The most text that it is trained on."
+    )
+    seed: int = Field(0, ge=0, lt=2**63, description="Decides the sample. Change it to train again.")
 
 
 class TokenizerSpec(Model):
-    path: str = Field(description="A Hub repo, a folder, a `tokenizer.json` or a SentencePiece `.model`.")
+    path: str = Field("", description="A Hub repo, a folder, a `tokenizer.json` or a SentencePiece `.model`.")
+    train: Training | None = Field(None, description="Train one on the lanes' text, in place of `path`.")
     file: str | None = Field(None, description="The tokenizer's file within the repo or folder.")
     revision: str | None = Field(
         None, description="A Hub branch, tag or commit. Default: the one in the lock."
@@ -35,3 +56,34 @@ class TokenizerSpec(Model):
         if taken := options.keys() & {"messages", "tools", "add_generation_prompt"}:
             raise ValueError(f"`{min(taken)}` is set from each conversation, so it cannot be an option")
         return options
+
+    @model_validator(mode="after")
+    def _found_or_trained(self) -> Self:
+        if bool(self.path) == bool(self.train):
+            raise ValueError("give either `path`, or `train` such as `train: {vocab_size: 32000}`")
+        if not self.train:
+            return self
+        if self.file or self.revision:
+            raise ValueError("`file` and `revision` go with `path`, and not with `train`")
+        for token in self.special_tokens:
+            if not _BRACKETED.fullmatch(token):
+                raise ValueError(
+                    f"the special token {token!r} must be ASCII in brackets, as <|pad|> or [PAD] is"
+                )
+        if self.train.vocab_size <= (least := 256 + len(self.special_tokens)):
+            raise ValueError(f"`train.vocab_size` must be above {least}, which bytes and special tokens take")
+        if self.vocab_size and self.vocab_size < self.train.vocab_size:
+            raise ValueError("`vocab_size`, the embedding's size, cannot be below `train.vocab_size`")
+        return self
+
+    @property
+    def special_tokens(self) -> list[str]:
+        """Of a tokenizer to be trained, in the order of their ids, from 0."""
+        assert self.train
+        tokens = [
+            END_OF_TEXT,
+            *CHATML_TOKENS * self.train.chatml,
+            *[UNKNOWN] * (self.train.model == "unigram"),
+        ]
+        named = filter(None, [self.eos, self.bos, self.pad])
+        return list(dict.fromkeys([*tokens, *self.train.special_tokens, *named]))

@@ -46,6 +46,7 @@ class TokenizerFiles:
     added: tuple[dict[str, Any], ...] = ()  # tokens that the config adds to the model's file, or changes
     word_start: str | None = None  # where transformers puts `▁` for a Llama file that says otherwise
     adds_bos: bool = False  # by the config of a SentencePiece model, which cannot say so itself
+    is_trained: bool = False  # by `tokenizer.train`
 
     @property
     def is_sentencepiece(self) -> bool:
@@ -132,6 +133,8 @@ def release_files(files: TokenizerFiles) -> dict[str, bytes]:
     if files.word_start:
         legacy, spaced = files.word_start == "always", files.word_start != "never"
         config |= {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_prefix_space": spaced}
+    if files.is_trained:
+        config |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     if files.adds_bos:
         config["add_bos_token"] = True
     return {
@@ -261,9 +264,7 @@ def _own_added_tokens(model: Path) -> list[dict[str, Any]]:
 
 def _templates(spec: TokenizerSpec, folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:
     """The default one and the one for tools. As in transformers, files come before the config."""
-    chosen, fallback = (
-        _recipes_template(spec, name) for name in (spec.chat_template, spec.fallback_template)
-    )
+    chosen, fallback = (recipes_template(spec, name) for name in (spec.chat_template, spec.fallback_template))
     if chosen is not None:
         return chosen, None
     default, for_tools = (_read_template(folder / name) for name in (TEMPLATE, TOOL_TEMPLATE))
@@ -279,7 +280,7 @@ def _templates(spec: TokenizerSpec, folder: Path, config: dict[str, Any]) -> tup
     return default, None if for_tools == default else for_tools
 
 
-def _recipes_template(spec: TokenizerSpec, name: str | None) -> str | None:
+def recipes_template(spec: TokenizerSpec, name: str | None) -> str | None:
     if name and not (spec.base / name).is_file():
         raise ShardmillError(f"The chat template `{Path(name).name}` does not exist beside the recipe.")
     return _read_template(spec.base / name) if name else None
