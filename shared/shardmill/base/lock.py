@@ -138,6 +138,7 @@ def locate(file: PinnedFile, siblings: Iterable[PinnedFile], piece: int, row: in
         return f"{file.name}, {file.unit} {start + row}"
     earlier = [other for other in siblings if other.name == file.name and other.start < file.start]
     before = [pinned.rows for other in [*earlier, file] for pinned in other.pieces if pinned.start < start]
+    noun = file.detected.get("numbered", "line")
     if len(before) == piece + sum(other.piece_count or 1 for other in earlier):
-        return f"{file.name}, line {sum(before) + row}"
-    return f"{file.name}, line {row} after byte {start}"  # the lines before it were never read
+        return f"{file.name}, {noun} {sum(before) + row}"
+    return f"{file.name}, {noun} {row} after byte {start}"  # the lines before it were never read

@@ -16,6 +16,7 @@ from shardmill.lanes.withholding import without_withheld
 from shardmill.recipe.functions import Function, find_function
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.tokenizer import TokenizerSpec
+from shardmill.sources.domains import url_filters
 from shardmill.sources.files import InputFile
 from shardmill.sources.listing import list_source
 from shardmill.sources.pinning import Extent, Pinner, locked_mismatch
@@ -131,6 +132,8 @@ class Inputs:
     def rules_digest(self, lane: str | None = None) -> str:
         """What the recipe's keys stand for, in one lane or all: the tokenizer, functions and removed records."""
         functions = [function.key for (owner, _), function in self.functions.items() if lane in (None, owner)]
+        for name in [lane] if lane else self.recipe.used_lanes:
+            functions += [each.key for each in url_filters(self.recipe, name, self.store)]
         return digest(self.tokenizer.digest, functions, self.removals.digest)
 
     def lane_digest(self, lane: str) -> str:
