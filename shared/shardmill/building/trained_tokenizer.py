@@ -2,16 +2,17 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 from shardmill.base.digests import digest, engine_sha256
 from shardmill.base.disk import scratch_name, write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile, PinnedTraining
 from shardmill.base.notices import Notices
+from shardmill.base.progress import Progress
 from shardmill.base.terminal import size_text
 from shardmill.base.workers import Workers
 from shardmill.building.kept import History, history_folder
@@ -23,14 +24,24 @@ from shardmill.release.index import TOKENIZER_FOLDER
 from shardmill.tokenizing.files import MODELS
 from shardmill.tokenizing.training import saved_in, train, untrained
 
-if TYPE_CHECKING:
-    from shardmill.building.context import BuildContext
-
 TRAIN_AGAIN = "change `tokenizer.train.seed`, which trains a new tokenizer and changes every shard's ids"
 _RELEASED = f"{TOKENIZER_FOLDER}/{MODELS[0]}"
+T = TypeVar("T")
 
 
-def with_trained_tokenizer(context: "BuildContext", inputs: Inputs, may_train: bool) -> Inputs:
+class Context(Protocol):
+    """The part of `BuildContext` that is used here."""
+
+    @property
+    def release(self) -> Path: ...
+    @property
+    def work(self) -> Path: ...
+    @property
+    def progress(self) -> Progress: ...
+    def with_workers(self, attempt: Callable[[Workers], T]) -> T: ...
+
+
+def with_trained_tokenizer(context: Context, inputs: Inputs, may_train: bool) -> Inputs:
     """Where training is due but not allowed, the tokenizer stays an untrained one, and a note says so."""
     spec, pin = inputs.recipe.tokenizer, _pinned(context, inputs)
     assert spec.train
@@ -81,7 +92,7 @@ def _due(options: Training, lost: PinnedTraining | None) -> str:
     )
 
 
-def _folder(context: "BuildContext") -> Path:
+def _folder(context: Context) -> Path:
     return context.work / "tokenizers"
 
 
@@ -95,7 +106,7 @@ def _kept(release: Path) -> list[Path]:
     return [history_folder(release) / each for each in History.of(release).digests]
 
 
-def _pinned(context: "BuildContext", inputs: Inputs) -> PinnedTraining | None:
+def _pinned(context: Context, inputs: Inputs) -> PinnedTraining | None:
     """An undone edit to `train` leads back to a kept release's tokenizer. Without a lock, a build starts afresh."""
 
     def locks() -> Iterator[Lock]:
@@ -108,7 +119,7 @@ def _pinned(context: "BuildContext", inputs: Inputs) -> PinnedTraining | None:
     return next((pin for pin in pins if pin and pin.settings == _settings(inputs.recipe.tokenizer)), None)
 
 
-def _found(context: "BuildContext", pin: PinnedTraining) -> tuple[PinnedTraining, bytes] | None:
+def _found(context: Context, pin: PinnedTraining) -> tuple[PinnedTraining, bytes] | None:
     releases = [context.release, *_kept(context.release)]
     for path in [_folder(context) / f"{pin.sha256}.json", *(folder / _RELEASED for folder in releases)]:
         with contextlib.suppress(OSError):
@@ -118,7 +129,7 @@ def _found(context: "BuildContext", pin: PinnedTraining) -> tuple[PinnedTraining
 
 
 def _for_sampling(inputs: Inputs) -> Inputs:
-    """Every lane, with no lock, so that the order in which the files came decides nothing."""
+    """Every lane, with no source pinned, so that the order in which files came decides nothing."""
     recipe = inputs.recipe
     whole = Inputs.find(recipe, inputs.store, inputs.lock, inputs.locked, recipe.used_lanes)
     return replace(whole, lock=Lock(), locked=False, notices=Notices())
@@ -129,7 +140,7 @@ def _inputs_key(inputs: Inputs) -> str:
     return digest(engine_sha256(), _settings(inputs.recipe.tokenizer), inputs.recipe.used_lanes, lanes)
 
 
-def _train(context: "BuildContext", inputs: Inputs, workers: Workers) -> tuple[PinnedTraining, bytes]:
+def _train(context: Context, inputs: Inputs, workers: Workers) -> tuple[PinnedTraining, bytes]:
     spec, path = inputs.recipe.tokenizer, scratch_name(_folder(context) / "sample")
     assert spec.train
     path.parent.mkdir(parents=True, exist_ok=True)
