@@ -27,6 +27,12 @@ from shardmill.release.index import INDEX_FILE, Index, SetRecord, ShardRecord, T
 from shardmill.release.manifest import read_manifest
 
 
+def build_tokenizer(recipe: Recipe, settings: Settings, progress: Progress) -> Inputs:
+    """Trains it, unless that is done. The release is not touched."""
+    with open_context(recipe, settings, progress) as context:
+        return context.inputs()
+
+
 def build_lane(
     recipe: Recipe, name: str, settings: Settings, progress: Progress
 ) -> tuple[Inputs, LaneAccount | None]:

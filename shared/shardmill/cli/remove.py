@@ -7,6 +7,7 @@ import typer
 
 from shardmill.base.terminal import TerminalProgress, show
 from shardmill.building.context import Settings
+from shardmill.building.trained_tokenizer import TRAIN_AGAIN
 from shardmill.cli import RecipeArgument
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.why.removing import remove_records
@@ -26,9 +27,12 @@ def remove(
 ) -> None:
     """Keep records, their copies and their near-copies out of every later release."""
     records = list(dict.fromkeys(records))
-    file, new = remove_records(load_recipe(recipe), records, Settings(), TerminalProgress(), current, show)
+    loaded = load_recipe(recipe)
+    file, new = remove_records(loaded, records, Settings(), TerminalProgress(), current, show)
     known = f", which had {len(records) - new:,} of them already" if new < len(records) else ""
     show(f"Added {new:,} record{'s' * (new != 1)} to {os.path.relpath(file)}{known}.")
     show(
         "The list holds for every recipe in its folder. Keep it with them, then build and publish to apply it."
     )
+    if loaded.tokenizer.train:
+        show(f"A tokenizer that is trained already stays. If it may have learned their words, {TRAIN_AGAIN}.")

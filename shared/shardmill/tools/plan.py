@@ -248,7 +248,9 @@ def make_plan(recipe: Recipe, settings: Settings, progress: Progress) -> BuildPl
         with locked(
             workspace.store_lock, shared=True, waiting=lambda: progress.say("Waiting for `gc` to end.")
         ):
-            return context.with_workers(lambda workers: _plan(context, context.inputs(), workers))
+            return context.with_workers(
+                lambda workers: _plan(context, context.inputs(may_train=False), workers)
+            )
     except OSError as error:
         name = Path(error.filename or "").name
         raise ShardmillError(f"{name or 'The store'} cannot be used: {error.strerror}.") from None

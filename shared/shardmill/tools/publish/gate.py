@@ -16,6 +16,7 @@ from shardmill.building.history import why_stale
 from shardmill.building.kept import History
 from shardmill.building.removal_list import removal_digests
 from shardmill.building.state import current_check, record_check
+from shardmill.building.trained_tokenizer import refuse_withheld_vocabulary
 from shardmill.checks.release import check_release
 from shardmill.filters.removals import Removals
 from shardmill.layouts.assembly import assemble_public
@@ -81,6 +82,7 @@ def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
         raise ShardmillError(f"Nothing was published. {stale}")
     index = Index.read(release / INDEX_FILE)
     _refuse_mixed_shards(index)
+    refuse_withheld_vocabulary(recipe, Lock.read(release / LOCK_FILE))
     with _keeping_check_record(context):
         shutil.rmtree(folder, ignore_errors=True)
         assemble_public(release, folder)
