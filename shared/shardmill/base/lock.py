@@ -110,6 +110,7 @@ class Lock(Stored):
     # The files that optional sources had before they went missing. They keep their place for their return.
     missing: dict[str, tuple[PinnedFile, ...]] = _since_format_2({})
     held_out_files: dict[str, tuple[PinnedFile, ...]] = _since_format_2({})  # those that have an upstream
+    filter_files: tuple[PinnedTokenizer, ...] = _since_format_2(())  # such as a `score` filter's model
 
     def pins_of(self, source: str) -> tuple[PinnedFile, ...]:
         return self.sources.get(source) or self.missing.get(source, ())

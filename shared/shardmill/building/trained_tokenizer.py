@@ -132,7 +132,7 @@ def _for_sampling(inputs: Inputs) -> Inputs:
     """Every lane, with no source pinned, so that the order in which files came decides nothing."""
     recipe = inputs.recipe
     whole = Inputs.find(recipe, inputs.store, inputs.lock, inputs.locked, recipe.used_lanes)
-    return replace(whole, lock=Lock(), locked=False, notices=Notices())
+    return replace(whole, lock=Lock(filter_files=inputs.lock.filter_files), locked=False, notices=Notices())
 
 
 def _inputs_key(inputs: Inputs) -> str:

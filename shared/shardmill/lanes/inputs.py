@@ -11,8 +11,10 @@ from shardmill.base.lock import Lock, PinnedFile, PinnedSet, PinnedTokenizer, Pi
 from shardmill.base.models import Model
 from shardmill.base.notices import Notices
 from shardmill.base.store import Store
+from shardmill.filters.files import FilterFile, find_filter_files
 from shardmill.filters.removals import Removals
 from shardmill.lanes.withholding import without_withheld
+from shardmill.recipe.filters import FileName
 from shardmill.recipe.functions import Function, find_function
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.tokenizer import TokenizerSpec
@@ -111,6 +113,10 @@ class Inputs:
         return {name: pins for name, pins in found.items() if pins}
 
     @cached_property
+    def filter_files(self) -> dict[FileName, FilterFile]:
+        return find_filter_files(self.recipe, self.store, self.lock.filter_files, self.locked)
+
+    @cached_property
     def removals(self) -> Removals:
         return Removals.read(self.recipe.folders)
 
@@ -134,6 +140,7 @@ class Inputs:
         functions = [function.key for (owner, _), function in self.functions.items() if lane in (None, owner)]
         for name in [lane] if lane else self.recipe.used_lanes:
             functions += [each.key for each in url_filters(self.recipe, name, self.store)]
+            functions += [self.filter_files[each].key for each in self.recipe.lanes[name].filter_files]
         return digest(self.tokenizer.digest, functions, self.removals.digest)
 
     def lane_digest(self, lane: str) -> str:
@@ -169,6 +176,7 @@ class Inputs:
             held_out=held_out,
             sets=sets,
             missing=self.missing,
+            filter_files=tuple(dict.fromkeys(file.pin for file in self.filter_files.values())),
             held_out_files={name: pins for name in self.held_out if (pins := tuple(self._upstreams(name)))},
         )
 
