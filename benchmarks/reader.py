@@ -39,9 +39,15 @@ def build_release(name: str, files: int | None = None) -> Path:
                     print(json.dumps({"messages": turns}), file=chat)
     mix = {"text": 0.5, "chat": 0.5}
     usual = {
-        "flat": {"mix": mix, "seq_len": SEQ_LEN, "val_tokens": 4096},
+        "flat": {"mix": mix, "seq_len": SEQ_LEN, "val_tokens": 4096, "long": "cut"},
         # With three shards or more, every epoch inflates them again, as in a large set.
-        "packed": {"mix": mix, "seq_len": SEQ_LEN + 1, "rows_per_shard": 1024, "val_documents": 20},
+        "packed": {
+            "mix": mix,
+            "seq_len": SEQ_LEN + 1,
+            "rows_per_shard": 1024,
+            "val_documents": 20,
+            "long": "cut",
+        },
         "rows": {
             "lanes": ["text"],
             "seq_len": 512,

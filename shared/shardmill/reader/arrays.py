@@ -16,36 +16,8 @@ def arrange(
     contents: SetContents, windows: np.ndarray, width: int, shift: bool, hidden: Mapping[int, np.ndarray]
 ) -> Batch:
     """A window is its first block, start and stop. `hidden` marks, in some rows, tokens that are not trained."""
-    count, staged = len(windows), np.promote_types(contents.dtype, np.min_scalar_type(contents.pad_id))
-    ids: np.ndarray = np.empty(count * width, staged)
-    mask: np.ndarray = np.ones(count * width, bool)
-    documents: list[
-        int
-    ] = []  # their starts, and for each run of them, its length and its offset in the batch
-    runs, offsets = [], []
-    block_at, by_spans = contents.block, contents.unmasked_padding and contents.token_files[0].spans
-    for row, (first, start, stop) in enumerate(windows.tolist()):
-        shifted, at, filled = row * width - start, start, stop
-        while at < stop:
-            first, end, _, own_ids, own_mask, spans, starts, offset = block_at(first)
-            upto = stop if stop < end else end
-            ids[shifted + at : shifted + upto] = own_ids[at - first : upto - first]
-            if own_mask is not None:
-                mask[shifted + at : shifted + upto] = own_mask[at - first : upto - first]
-            least = bisect_left(starts, at - offset)
-            most = bisect_left(starts, upto - offset, least)
-            if most > least:
-                documents.extend(starts[least:most])
-                runs.append(most - least)
-                offsets.append(shifted + offset)
-            if by_spans and most and upto == stop and ids[shifted + stop - 1] == contents.pad_id:
-                filled = min(stop, max(start, offset + starts[most - 1] + int(spans["length"][most - 1])))
-            at, first = upto, end
-        if filled - start < width:
-            ids[shifted + stop : (row + 1) * width] = contents.pad_id
-            mask[shifted + filled : (row + 1) * width] = False
-    restarts = np.array(documents, np.int64) + np.repeat(np.array(offsets, np.int64), runs)
-    ids, mask = ids.reshape(count, width), mask.reshape(count, width)
+    count = len(windows)
+    ids, mask, restarts = _gather(contents, windows, width)
     mask = contents.trained(ids, mask)
     if contents.eos_id is not None:
         files = [contents.token_files[bisect_right(contents.firsts, at) - 1] for at in windows[:, 1].tolist()]
@@ -56,11 +28,42 @@ def arrange(
         if contents.separate_documents:
             restarts = _close_up(ids, mask, restarts, row, unwanted, contents.pad_id)
     return {
-        "input_ids": ids[:, : width - shift].astype(np.int64),
-        "target_ids": ids[:, int(shift) :].astype(np.int64),
+        "input_ids": np.ascontiguousarray(ids[:, : width - shift]),
+        "target_ids": ids[:, int(shift) :].copy(),
         "loss_mask": mask[:, int(shift) :].copy(),
         "position_ids": _positions(restarts, count, width, width - shift),
     }
+
+
+def _gather(
+    contents: SetContents, windows: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ids and mask, and where documents start in the rows end to end. Its loop is most of a batch's time."""
+    pieces, mask, loaded, pad = [], np.ones(len(windows) * width, bool), contents.loaded, contents.pad_id
+    restarts: list[int] = []
+    by_spans, end_of_row = contents.unmasked_padding and contents.token_files[0].spans, 0
+    for first, at, stop in windows.tolist():
+        shifted, end_of_row, filled = end_of_row - at, end_of_row + width, stop
+        while at < stop:
+            first, end, _, own_ids, own_mask, spans, starts, offset = loaded.get(first) or contents.block(
+                first
+            )
+            upto = stop if stop < end else end
+            pieces.append(piece := own_ids[at - first : upto - first])
+            if own_mask is not None:
+                mask[shifted + at : shifted + upto] = own_mask[at - first : upto - first]
+            begun, documents = bisect_left(starts, at - offset), len(starts)
+            while begun < documents and (start := starts[begun] + offset) < upto:
+                restarts.append(start + shifted)
+                begun += 1
+            if by_spans and begun and upto == stop and piece.item(-1) == pad:
+                filled = min(stop, offset + starts[begun - 1] + int(spans["length"][begun - 1]))
+            at, first = upto, end
+        if filled + shifted < end_of_row:
+            pieces.append(np.full(end_of_row - stop - shifted, pad))
+            mask[max(filled + shifted, end_of_row - width) : end_of_row] = False
+    ids = np.concatenate(pieces, dtype=np.int64).reshape(-1, width)
+    return ids, mask.reshape(-1, width), np.array(restarts, np.int64)
 
 
 def _close_up(
@@ -87,6 +90,8 @@ def _positions(restarts: np.ndarray, count: int, width: int, columns: int) -> np
 
 @functools.lru_cache(2)
 def _range(size: int) -> np.ndarray:
+    # Once a large array was freed, glibc keeps the memory of smaller ones, and need not fault it in for each batch.
+    np.empty(1 << 24, np.uint8)
     return np.arange(size)
 
 

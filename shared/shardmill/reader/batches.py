@@ -9,6 +9,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.reader.ahead import Ahead, least_cache
 from shardmill.reader.arrays import Batch, arrange, sequence_lengths
 from shardmill.reader.cache import too_small
+from shardmill.reader.contents import groups
 from shardmill.reader.files import MISSHAPEN, whole_number
 from shardmill.reader.layouts import Layout
 from shardmill.reader.loaders import loader_worker, unwrapped
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     drawn: Drawn
     windows: np.ndarray  # as `arrange` takes them
     bounds: list[int]  # where each step's begin
+    hides: bool  # whether any may hold tokens that must not be trained
 
 
 class Batches:
@@ -202,7 +204,10 @@ class Batches:
             windows = np.column_stack(
                 [self._contents.block_of(drawn.slots), drawn.slots, drawn.slots + drawn.lengths]
             )
-            plan = Plan(drawn, windows, np.searchsorted(drawn.steps, first + np.arange(steps + 1)).tolist())
+            bounds = np.searchsorted(drawn.steps, first + np.arange(steps + 1)).tolist()
+            cursors = self._schedule.cursors[-1]
+            hides = any(cursors[lane].hidden(drawn.earlier[own[0]]) for lane, own in groups(drawn.lanes))
+            plan = Plan(drawn, windows, bounds, hides)
             self._plans = {n: each for n, each in self._plans.items() if n == number - 1} | {number: plan}
         return plan
 
@@ -212,9 +217,9 @@ class Batches:
         rows = slice(*plan.bounds[place : place + 2])
         # Where the last step has no window for this rank, it gets a row of padding, so that all ranks end together.
         windows = plan.windows[rows] if rows.stop > rows.start else np.zeros((1, 3), np.int64)
-        if not self._ahead:  # the first batch waits only for its own blocks
+        if contents.files.cache_limit and not self._ahead:  # the first batch waits only for its own blocks
             contents.fetch_ahead(plan.drawn.slots[rows])
-        hidden = self._schedule.hidden(-1, plan.drawn.only(rows))
+        hidden = self._schedule.hidden(-1, plan.drawn.only(rows)) if plan.hides else {}
         batch = arrange(contents, windows, self._pools[0].width, shift, hidden)
         if (contents.inflated or contents.files.cache_limit) and rows.stop > rows.start:
             if not self._ahead or self._ahead[0] != number:

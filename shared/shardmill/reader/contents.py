@@ -73,7 +73,7 @@ class SetContents:
     """Each layout is a subclass in `layouts.py`."""
 
     layout: ClassVar[str]
-    dtype = "<u4"  # holds its ids
+    dtype = "<u4"  # of stored ids
     inflated: ClassVar[bool] = False  # whether a block takes memory of its own
     header: ClassVar[int] = 0  # bytes before the ids, in a file that is read by blocks
     unmasked_padding: ClassVar[bool] = False  # whether padding is known only by lying outside the spans
