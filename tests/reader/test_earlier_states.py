@@ -5,6 +5,7 @@ import tarfile
 from collections import Counter
 
 import pytest
+import yaml
 
 from shardmill.reader import open_set
 from tests.reader.releases import stored_rows
@@ -51,6 +52,10 @@ def test_a_last_shard_that_is_packed_anew_comes_again_unless_the_state_was_saved
     folder, state = saved
     early, again = rows_of(folder, state, 3, 3, 1)
     project.jsonl("data/notes/2.jsonl", texts(100, "later", 40), "a")
+    recipe = yaml.safe_load(project.path.read_text())
+    for name in ("flat", "packed"):
+        recipe["sets"][name]["long"] = "cut"  # as it was built
+    project.path.write_text(yaml.safe_dump(recipe, sort_keys=False))
     project.build()
     rows_of(folder, again, 1, 1, 1)
     assert not [each for each in recwarn if each.category is UserWarning]

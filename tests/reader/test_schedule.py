@@ -197,8 +197,7 @@ def run(versions, layout, phases):
 
 @pytest.fixture
 def short_plans(monkeypatch):
-    """And streams, as a large set has."""
-    in_streams(monkeypatch, planned=16)
+    monkeypatch.setattr("shardmill.reader.batches.PLANNED", 16)
 
 
 every_layout = pytest.mark.parametrize("layout", ["flat", "packed", "rows"])
@@ -221,7 +220,9 @@ def test_fuzz_no_change_repeats_or_skips_a_window(versions, layout, short_plans)
 
 
 @every_layout
-def test_fuzz_a_trace_agrees_with_the_batches_in_both_directions(versions, layout, short_plans):
+def test_fuzz_a_trace_agrees_with_the_batches_in_both_directions(versions, layout, monkeypatch):
+    in_streams(monkeypatch, planned=16)
+
     @settings(max_examples=settings.default.max_examples // 4)
     @given(PHASES, st.data())
     def check(phases, data):
