@@ -1,6 +1,11 @@
 """Writes WARC files by the standard's text, with none of the code that reads them."""
 
 import gzip
+import random
+
+NOUNS = "harbour garden market river school library bridge kitchen village station museum forest".split()  # noqa: SIM905
+VERBS = "painted visited described remembered repaired photographed admired measured".split()  # noqa: SIM905
+PEOPLE = "neighbours children travellers teachers farmers students sailors musicians".split()  # noqa: SIM905
 
 
 def record(kind, url, block, content_type="application/http; msgtype=response", **headers):
@@ -35,3 +40,20 @@ def packed(records):
 
 def crawl(texts, site="example.org"):
     return [response(f"https://{site}/{at}", page(text)) for at, text in enumerate(texts)]
+
+
+def article(seed):
+    """Model-written sentences, in seeded variations."""
+    rng = random.Random(seed)
+    nouns, verbs, people = (rng.sample(words, 6) for words in (NOUNS, VERBS, PEOPLE))
+    frames = [
+        "Last spring the {} {} an old {} that stands near their home.",
+        "Several {} have {} this quiet {} with great care.",
+        "When the rain stopped, two {} {} another {} and went away.",
+        "Nobody knows why {} once {} every {} in town.",
+        "It was good to hear that young {} {} our {} again.",
+        "Most of these {} later {} one {} by themselves.",
+    ]
+    return "\n\n".join(
+        frame.format(*words) for frame, *words in zip(frames, people, verbs, nouns, strict=True)
+    )

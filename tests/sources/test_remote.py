@@ -12,6 +12,7 @@ from shardmill.recipe.source import SourceSpec
 from shardmill.sources import remote as web
 from shardmill.sources.listing import list_source
 from shardmill.sources.remote import list_remote
+from tests.crawls import crawl, packed
 from tests.support import snapshot, texts
 
 LINES = "\n".join(texts(100)).encode()
@@ -67,6 +68,14 @@ def test_a_web_file_is_followed_and_its_secrets_stay_out(project, site, ranges, 
     assert not [
         name for name, data in snapshot(project.folder).items() if b"hush" in data and name != "recipe.yaml"
     ]
+
+
+def test_a_crawl_is_read_by_range(project, site):
+    site.data = packed(crawl(texts(20)))
+    project.recipe({"s": {"path": site.url, "piece_bytes": 3000}})
+    project.build()
+    assert project.documents("s") == texts(20)
+    assert not list(project.folder.glob(".shardmill/**/blobs/*/*"))
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,14 @@ def _one_of(choices: Collection[str]) -> Callable[[str | None], str | None]:
 
 def init(
     files: Annotated[
-        list[str], typer.Argument(help="Files, folders, globs or URLs of text or conversations.")
+        list[str], typer.Argument(help="Files, folders, globs or URLs of text, conversations or a crawl.")
     ],
     tokenizer: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help="A Hub repo, a folder, a tokenizer.json or a SentencePiece .model."
+            metavar="NAME",
+            help="A Hub repo, a folder, a tokenizer.json or a SentencePiece .model. "
+            "`train`, or `train:8000` with a size, has the build train one.",
         ),
     ],
     name: Annotated[
@@ -144,7 +146,7 @@ def _show_sample(survey: Survey) -> None:
 
 
 def _cells(survey: Survey) -> list[object]:
-    about, account = "" if survey.whole else "~", survey.account
+    about, account = "~" * survey.is_estimate, survey.account
     return [
         survey.kind,
         survey.spec.field or "",

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import Lock
 from shardmill.sources.formats.html import MAX_PAGE_BYTES
 from tests.crawls import crawl, http, packed, page, record, response
 from tests.support import texts
@@ -216,6 +217,17 @@ def test_an_append_keeps_the_earlier_records_and_their_numbers(project):
     project.build()
     assert project.documents("web") == own
     assert '"start": ' in (lock := (project.out / "shardmill.lock").read_text()) and '"batch": 1' in lock
+
+
+def test_a_crawl_on_the_hub_is_pinned_and_traced(project, upstream):
+    own = texts(9)
+    upstream.add("team/crawl", {"data/a.warc.gz": packed(crawl(own))})
+    project.recipe({"web": {"path": "hf://datasets/team/crawl/data", "piece_bytes": 1000}})
+    project.build()
+    upstream.add("team/crawl", {"data/a.warc.gz": packed(crawl(own[::-1]))})
+    project.build(locked=True)
+    assert project.documents("web") == own
+    assert Lock.read(project.out / "shardmill.lock").locate(0, 0, 2) == "data/a.warc.gz, record 2"
 
 
 def test_a_site_is_its_pages(project):

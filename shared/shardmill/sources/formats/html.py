@@ -77,10 +77,10 @@ def _codec(label: str | None) -> str | None:
 
 
 def parsed(html: str) -> HTMLTree:
-    if html.count("<") > MOST_OPEN_FORMATTING:
-        steps = (-1 if slash else 1 for slash in _FORMATTING.findall(html))
-        if max(itertools.accumulate(steps), default=0) > MOST_OPEN_FORMATTING:
-            raise _too_deep()
+    slashes = _FORMATTING.findall(html) if len(html) > 16 * MOST_OPEN_FORMATTING else []
+    depths = itertools.accumulate(-1 if slash else 1 for slash in slashes)
+    if len(slashes) > MOST_OPEN_FORMATTING and max(depths) > MOST_OPEN_FORMATTING:
+        raise _too_deep()
     tree = HTMLTree.parse(html)
     if tree.document and tree.document.query_selector(_TOO_DEEP):
         raise _too_deep()

@@ -1,13 +1,16 @@
 """Writes a first recipe, after trying it as far as the pieces that were surveyed allow."""
 
 import contextlib
+import itertools
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from shardmill.base.disk import locked, scratch_name
 from shardmill.base.errors import ShardmillError
@@ -22,15 +25,17 @@ from shardmill.layouts import LAYOUTS
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.formats import FormatName
 from shardmill.recipe.lane import Condition, Tokenizing
-from shardmill.recipe.load import load_recipe, own_recipes, packaged_folders
+from shardmill.recipe.load import explain, load_recipe, own_recipes, packaged_folders
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.recipe.source import SourceSpec
-from shardmill.recipe.tokenizer import TokenizerSpec
+from shardmill.recipe.tokenizer import TokenizerSpec, Training
 from shardmill.sources.listing import list_source, splits_of
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.files import USUAL_EOS, find_tokenizer
 from shardmill.tokenizing.tokenizer import Tokenizer
+from shardmill.tokenizing.training import untrained
+from shardmill.tools.init.crawls import crawl_in
 from shardmill.tools.init.draft import Draft, candidates
 from shardmill.tools.init.fields import given_choice
 from shardmill.tools.init.files import (
@@ -46,6 +51,7 @@ from shardmill.tools.plan import make_plan
 
 # A build assumes an EOS only where it is beyond doubt. A draft may guess, since the user is told.
 GUESSED_EOS = (*USUAL_EOS, "[SEP]")
+TRAINED_SIZE = 32_000
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,9 @@ def start(
     try:
         with locked(settings.workspace.store_lock, shared=True):
             store, notices = settings.workspace.store, Notices()
-            loaded, eos = _tokenizer(tokenizer)
-            surveys = {}
+            size = _size_to_train(tokenizer)
+            loaded, eos = (_untrained(size, store), None) if size else _tokenizer(tokenizer)
+            surveys, crawls = {}, {}
             for source, given in specs.items():
                 spec = with_files_settled(source, given, store, guesses)
                 files = list_source(source, spec, Recipe.model_construct(), store, None, notices)  # type: ignore[call-arg]
@@ -95,6 +102,8 @@ def start(
                 own = [path for path in held if _is_beside(path, sources[source][0], len(sources) == 1)]
                 held = [path for path in held if path not in own]
                 surveys[source] = _with_own_validation(found, own, store)
+                if crawl := crawl_in(files, spec.reading, store):
+                    crawls[source] = crawl
             local = os.path.expanduser(tokenizer)
             paths = {
                 source: [seen_from(path.parent, each) for each in own] for source, own in sources.items()
@@ -105,9 +114,9 @@ def start(
                 for source, found in surveys.items()
                 if found.validation
             }
-            draft = Draft(name, named, eos, paths, validation_paths, surveys, guesses)
+            draft = Draft(name, size or named, eos, paths, validation_paths, surveys, guesses, crawls)
             path.parent.mkdir(parents=True, exist_ok=True)
-            keys = _first_that_builds(draft, layout, path, settings, notices)
+            draft, keys = _first_that_builds(draft, layout, path, settings, notices)
         with path.open("x", encoding="utf-8") as file:
             file.write(draft.text(keys))
         with contextlib.suppress(FileExistsError), path.with_name(SCHEMA_FILE.name).open("xb") as schema:
@@ -170,6 +179,23 @@ def _name(given: str | None, output: Path | None, sources: list[str]) -> str:
     return given
 
 
+def _size_to_train(named: str) -> int | None:
+    """`train` is never a folder of the data, which often has that name. `./train` is a tokenizer's."""
+    if named.partition(":")[0] != "train":
+        return None
+    if not re.fullmatch(r"train(:[0-9]{3,7})?", named):
+        raise ShardmillError("--tokenizer takes the size of the vocabulary to train as in `train:32000`.")
+    return int(named.partition(":")[2] or TRAINED_SIZE)
+
+
+def _untrained(size: int, store: Store) -> Tokenizer:
+    try:
+        spec = TokenizerSpec(train=Training(vocab_size=size))
+    except ValidationError as error:
+        raise ShardmillError(f"--tokenizer: {explain(error, {})}") from None
+    return load_tokenizer(untrained(spec, store.root / "untrained", full_size=True))
+
+
 def _tokenizer(named: str) -> tuple[Tokenizer, str | None]:
     """With a guess at its EOS, if its files name none."""
     spec = TokenizerSpec(path=named)
@@ -183,12 +209,13 @@ def _tokenizer(named: str) -> tuple[Tokenizer, str | None]:
 
 
 def _first_that_builds(
-    draft: Draft, layout: str | None, path: Path, settings: Settings, notices: Notices
-) -> Keys:
+    first: Draft, layout: str | None, path: Path, settings: Settings, notices: Notices
+) -> tuple[Draft, Keys]:
     """Small data is where a set can fail to fill, and its pieces are stored, so it is planned in full."""
     scratch, errors = scratch_name(path), []
     try:
-        for keys in candidates(draft.surveys, layout):
+        drafts = [replace(first, steps=steps) for steps in range(first.steps * bool(first.crawls), -1, -1)]
+        for draft, keys in itertools.product(drafts, candidates(first.surveys, layout)):
             scratch.write_text(draft.text(keys), encoding="utf-8")
             try:
                 recipe = load_recipe(scratch)
@@ -202,7 +229,7 @@ def _first_that_builds(
                     make_plan(recipe, settings, Progress())
                     for lane, each in draft.surveys.items():
                         each.account.report(lane, recipe, notices)
-                return keys
+                return draft, keys
             except ShardmillError as error:
                 errors.append(str(error).removeprefix(f"{scratch.name}: "))
     finally:

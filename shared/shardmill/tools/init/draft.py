@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import yaml
 
 from shardmill.base.display import printable
 from shardmill.layouts import LAYOUTS, SUGGESTED
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.recipe.source import Reading, SourceSpec
+from shardmill.tools.init.crawls import Crawl
 from shardmill.tools.init.files import unused
 from shardmill.tools.init.survey import Survey
 
@@ -40,12 +42,14 @@ ENDING = """\
 @dataclass(frozen=True)
 class Draft:
     name: str
-    tokenizer: str
+    tokenizer: str | int  # a path, or the size of one to train
     eos: str | None  # a guess, where the tokenizer's files name none
     paths: dict[str, list[str]]
     validation_paths: dict[str, list[str]]
     surveys: dict[str, Survey]
     guesses: list[str]  # about the files
+    crawls: dict[str, Crawl]
+    steps: int = 2  # how many of a crawl's filters it has
 
     def text(self, keys: Keys) -> str:
         shares = ", ".join(f"{name}: {1 / len(self.surveys):.3g}" for name in self.surveys)
@@ -55,7 +59,11 @@ class Draft:
             _line(0, "name", self.name, f"the release is out/{self.name}"),
             _line(0, "seed", 0, "decides every shuffle"),
             "\ntokenizer:",
-            _line(1, "path", self.tokenizer),
+            _line(1, "path", self.tokenizer)
+            if isinstance(self.tokenizer, str)
+            else _noted(
+                f"  train: {{vocab_size: {self.tokenizer}}}", "the first build trains it on the cleaned text"
+            ),
             *[_line(1, "eos", self.eos, "a guess: the tokenizer's files name no EOS")] * bool(self.eos),
             _noted("  # chat_template: my.jinja", "in place of the tokenizer's own"),
             "\nsources:",
@@ -85,6 +93,8 @@ class Draft:
         for name, survey in self.surveys.items():
             options = survey.job.options
             yield from survey.guesses
+            if name in self.crawls:
+                yield self.crawls[name].decision(name, self.steps)
             if options.kind == "text":
                 yield f"`{name}` holds conversations, but is read as plain text: {_NOTES['kind']}."
             if options.templated:
@@ -99,7 +109,7 @@ class Draft:
                 yield f"Nothing separates the documents of `{name}`. Set `tokenizer.eos`, and remove `eos: false`."
             if columns := survey.spec.columns.context:
                 yield f"In `{name}`, the prompt is joined by {', '.join(f'`{column}`' for column in columns)}."
-            if survey.copies:
+            if survey.copies and name not in self.crawls:
                 yield f"`{name}` has exact copies, so the recipe sets `dedup: exact`."
             if survey.validation:
                 yield f"`{name}` has a validation split of its own, and the recipe takes it."
@@ -107,7 +117,7 @@ class Draft:
 
     def _source(self, name: str) -> Iterator[str]:
         survey, paths = self.surveys[name], self.paths[name]
-        spec, about = survey.spec, "" if survey.whole else "about "
+        spec, about = survey.spec, "about " * survey.is_estimate
         what = "conversations" if "chat" in (survey.kind, survey.job.holds) else "texts"
         yield _line(1, name, {}, f"{about}{survey.documents:,} {what}, {about}{survey.tokens:,} tokens")
         yield from _source_keys(spec, paths)
@@ -120,10 +130,13 @@ class Draft:
         survey = self.surveys[name]
         # Copies may lie in the part that was not read.
         dedup = "exact" if survey.copies or not survey.whole else "none"
-        yield _line(2, "dedup", dedup, "`exact` drops repeats of a document, and `near` close ones too")
+        if crawl := self.crawls.get(name):
+            yield from self._cleaning(crawl)
+        else:
+            yield _line(2, "dedup", dedup, "`exact` drops repeats of a document, and `near` close ones too")
         if survey.validation:
             yield _line(2, "validation", self._validation_of(name), "this source is never trained on")
-        if self.surveys[name].job.holds == "text" and self.surveys[name].kind == "text":
+        if survey.job.holds == survey.kind == "text" and not crawl:
             yield _noted("    # filters: [fineweb]", "quality rules for English web text")
         for key, value in (
             self.surveys[name].job.options.model_dump(mode="json", exclude_defaults=True).items()
@@ -132,6 +145,20 @@ class Draft:
         if name == next(iter(self.surveys)):
             yield _noted("    # repeat: 2", "take each document this many times")
             yield _noted("    # max_tokens: 1000000", "a cap, sampled across the source")
+
+    def _cleaning(self, crawl: Crawl) -> Iterator[str]:
+        if filters := crawl.filters(self.steps):
+            yield "    filters:"
+            yield _noted("      # - url: {block: blocked.txt}", "a domain on each line")
+            yield from (_noted(f"      - {_inline(entry)}", note) for entry, note in filters)
+        yield _line(2, "dedup", "near", "drops copies and near-copies")
+        yield _noted("    redact: [email, ip]", "example values take their place")
+
+
+def _inline(entry: object) -> str:
+    """YAML's own writer quotes `no`, which is Norwegian."""
+    text = yaml.safe_dump([entry], default_flow_style=True).strip()[1:-1]
+    return text[1:-1] if isinstance(entry, dict) else text
 
 
 _NOTES = {

@@ -33,6 +33,7 @@ from shardmill.tools.init.fields import Choice, choose
 from shardmill.tools.inspect.samples import Passage, passages_of
 
 BYTES_READ = 8 << 20
+BYTES_PER_TOKEN = 4
 FAULTS_SHOWN = 5
 PASSAGE_TOKENS = 60
 _TURN_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/INST\]|<start_of_turn>")
@@ -83,6 +84,10 @@ class Survey:
     @property
     def totals(self) -> SourceTotals:
         return self.account.sources.setdefault(self.name, SourceTotals())
+
+    @property
+    def is_estimate(self) -> bool:
+        return not self.whole or self.job.tokenizer.is_trained
 
     @property
     def copies(self) -> int:
@@ -311,6 +316,8 @@ def _measured(blank: Survey, store: Store) -> Survey:
             found.whole, found.scale = False, found.size / covered
             break
     found.lengths, found.hashes = np.concatenate(lengths), np.concatenate(hashes)
+    if job.tokenizer.is_trained:  # until it is, each byte is a token
+        found.lengths = -(-found.lengths.astype(np.int64) // BYTES_PER_TOKEN)
     return found
 
 
