@@ -155,6 +155,16 @@ def test_no_refresh_trains_it_again(trained, no_training):
     assert snapshot(trained.out) == before
 
 
+def test_it_outlives_a_lost_release(trained, no_training):
+    first = model(trained)
+    no_training()
+    shutil.rmtree(trained.out)
+    lose_store(trained)
+    trained.jsonl("web.jsonl", rare(50), "a")
+    trained.build()
+    assert model(trained) == first
+
+
 def test_an_edit_trains_it_again_and_undoing_that_brings_it_back(trained):
     first = model(trained)
     trained.jsonl("web.jsonl", rare(50), "a")
@@ -208,3 +218,11 @@ def test_too_little_text_gives_a_smaller_vocabulary_and_a_note(project):
 def test_a_wrong_recipe_is_refused(project, tokenizer, message):
     with pytest.raises(ShardmillError, match=message):
         load_recipe(project.recipe({"web": "web.jsonl"}, tokenizer=tokenizer))
+
+
+@pytest.mark.parametrize("redact", [[], ["email"]])
+def test_it_does_not_learn_what_is_redacted(project, redact):
+    project.jsonl("web.jsonl", texts(200) + rare(10, f"{RARE}@gmail.com"))
+    recipe(project, lanes={"web": {"redact": redact}})
+    project.build()
+    assert knows(project) != bool(redact)

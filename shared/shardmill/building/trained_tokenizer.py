@@ -107,11 +107,11 @@ def _kept(release: Path) -> list[Path]:
 
 
 def _pinned(context: Context, inputs: Inputs) -> PinnedTraining | None:
-    """An undone edit to `train` leads back to a kept release's tokenizer. Without a lock, a build starts afresh."""
+    """The lock's, or a kept release's: an edit to `train` may have been undone, or the release lost."""
 
     def locks() -> Iterator[Lock]:
         yield inputs.lock
-        for folder in _kept(context.release) if inputs.lock.tokenizer and not inputs.locked else ():
+        for folder in () if inputs.locked else _kept(context.release):
             with contextlib.suppress(ShardmillError):  # a damaged copy
                 yield Lock.read(folder / LOCK_FILE)
 
