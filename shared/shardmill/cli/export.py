@@ -1,22 +1,30 @@
 """`shardmill export`."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardmill.base.terminal import TerminalProgress, show, show_json, show_table
+from shardmill.building.context import Settings
 from shardmill.cli import JsonOption
+from shardmill.recipe.load import load_recipe
 from shardmill.recipe.publish import is_url, shown_url
+from shardmill.release.index import locate_release
 from shardmill.tools.export import FORMATS, export_release
+from shardmill.tools.export.jsonl import export_records
 
 
 def export(
     folder: Annotated[
-        str, typer.Argument(help="A release, one set's folder, or the URL of a published release.")
+        str,
+        typer.Argument(
+            help="A release, one set's folder, or a published release's URL. For `jsonl`, the recipe."
+        ),
     ],
     target: Annotated[str, typer.Argument(help="A new or empty folder, or an fsspec URL.")],
-    to: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The format.")],
+    to: Annotated[str, typer.Option(metavar="|".join([*FORMATS, "jsonl"]), help="The format.")],
     mix: Annotated[
         bool | None,
         typer.Option(
@@ -57,24 +65,37 @@ def export(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a release's documents in another trainer's format."""
-    if not (is_url(folder) or os.path.isdir(folder)):
+    """Write a release's documents in another trainer's format, or the records that it kept as JSON Lines."""
+    as_records = to == "jsonl" and not (
+        is_url(folder) or (os.path.isdir(folder) and locate_release(Path(folder)))
+    )
+    if not (as_records or is_url(folder) or os.path.isdir(folder)):
         raise typer.BadParameter(f"{folder!r} is not a folder.", param_hint="FOLDER")
+    if as_records and (
+        mix or train_on_prompts or split_at_eos or (seed, tokens, tokenizer_name) != (None,) * 3
+    ):
+        raise typer.BadParameter(
+            "it writes each record once and in order, and takes no flag about tokens.",
+            param_hint="--to jsonl",
+        )
     progress = TerminalProgress()
     try:
-        done = export_release(
-            folder,
-            target,
-            to,
-            include_withheld,
-            mix=mix,
-            seed=seed,
-            tokens=tokens,
-            train_on_prompts=train_on_prompts,
-            split_at_eos=split_at_eos,
-            tokenizer_name=tokenizer_name,
-            progress=progress,
-        )
+        if as_records:
+            done = export_records(load_recipe(folder), target, Settings(), include_withheld, progress)
+        else:
+            done = export_release(
+                folder,
+                target,
+                to,
+                include_withheld,
+                mix=mix,
+                seed=seed,
+                tokens=tokens,
+                train_on_prompts=train_on_prompts,
+                split_at_eos=split_at_eos,
+                tokenizer_name=tokenizer_name,
+                progress=progress,
+            )
     finally:
         progress.clear()
     if as_json:
@@ -90,7 +111,9 @@ def export(
         )
         for s in done.streams
     ]
-    show_table(["Stream", "Weight", "Sequences", "Tokens", "Trained tokens"], rows)
+    show_table(
+        ["Stream", "Weight", "Records" if as_records else "Sequences", "Tokens", "Trained tokens"], rows
+    )
     if done.seed is not None:
         show()
         shares = [

@@ -15,10 +15,11 @@ from shardmill.cli import FolderArgument, JsonOption
 from shardmill.lanes.funnel import EXAMPLES_PER_REASON
 from shardmill.release.index import Index
 from shardmill.tools.inspect import OpenRelease
-from shardmill.tools.inspect.figures import SetFigures, figures_of
-from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Funnels, Step, funnel_rows
+from shardmill.tools.inspect.figures import COMPRESSION_HEADER, SetFigures, figures_of
+from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Example, Funnels, Scores, Step, funnel_rows
 from shardmill.tools.inspect.page import HEAD, SOURCE_HEADER, headline, page, source_rows
 from shardmill.tools.inspect.samples import LEGEND, Passage, Sample, marked_lines, samples_of
+from shardmill.tools.inspect.scores import summary, terminal_lines
 from shardmill.tools.report import show_sets
 
 WIDEST = 120
@@ -73,14 +74,23 @@ def inspect(
         name: {each: reader.of(entry) for each, entry in record.lanes.items() if lane in (None, each)}
         for name, record in records.items()
     }
+    scores = {
+        name: {each: reader.scores(record.lanes[each]) for each in funnels[name]}
+        for name, record in records.items()
+    }
     if html:
         try:
-            write_whole(html, [page(release.index, figures, found, funnels).encode()])
+            write_whole(html, [page(release.index, figures, found, funnels, scores).encode()])
         except OSError as error:
             raise ShardmillError(f"{html.name} cannot be written: {error.strerror}.") from None
     if as_json:
         sets = {
-            name: {**asdict(figures[name]), "funnels": funnels[name], "samples": found[name]}
+            name: {
+                **asdict(figures[name]),
+                "funnels": funnels[name],
+                "scores": _scores_as_json(scores[name]),
+                "samples": found[name],
+            }
             for name in records
         }
         about = release.index.model_dump(mode="json", exclude={"format", "sets"})
@@ -90,6 +100,7 @@ def inspect(
     else:
         _show_figures(release.index.but(sets=records), figures)
         _show_funnels(funnels)
+        _show_scores(scores)
         _show_samples(release.index, found, lane)
 
 
@@ -115,6 +126,8 @@ def _show_figures(index: Index, figures: dict[str, SetFigures]) -> None:
             [(lane, found.min, found.median, found.p95, found.max) for lane, found in lengths.items()],
         )
         show()
+        show_table(COMPRESSION_HEADER, each.compression_rows())
+        show()
 
 
 def _width() -> int:
@@ -130,17 +143,35 @@ def _show_funnels(funnels: dict[str, dict[str, list[Step]]]) -> None:
             show_table(FUNNEL_HEADER, funnel_rows(steps))
             for step in steps:
                 for example in step.examples:
-                    show()
-                    show_parts(
-                        (f"  {step.reason}", "bold"),
-                        (f"  {example.where}", None),
-                        (f"  {example.cause}".rstrip(), "dim"),
-                    )
-                    for margin, text, _ in marked_lines(
-                        [Passage(example.text, 0, False)] if example.text else [], _width()
-                    ):
-                        show_parts((margin, "dim"), (text, None))
+                    _show_example(f"  {step.reason}", example)
             show()
+
+
+def _show_example(heading: str, example: Example) -> None:
+    show()
+    show_parts((heading, "bold"), (f"  {example.where}", None), (f"  {example.cause}".rstrip(), "dim"))
+    for margin, text, _ in marked_lines([Passage(example.text, 0, False)] if example.text else [], _width()):
+        show_parts((margin, "dim"), (text, None))
+
+
+def _show_scores(found: dict[str, dict[str, list[Scores]]]) -> None:
+    for name, lanes in found.items():
+        for lane, scores in ((lane, each) for lane, own in lanes.items() for each in own):
+            title = f"{f'{name}/' * (len(found) > 1)}{lane}: scores by {scores.histogram.title}."
+            show_parts((title, "bold"), (f" {summary(scores.histogram)}", None))
+            for parts in terminal_lines(scores.histogram, _width()):
+                show_parts(*parts)
+            for example in scores.examples:
+                _show_example("", example)
+            show()
+
+
+def _scores_as_json(lanes: dict[str, list[Scores]]) -> dict[str, list[dict[str, object]]]:
+    return {
+        lane: [{**each.histogram.model_dump(mode="json"), "examples": each.examples} for each in own]
+        for lane, own in lanes.items()
+        if own
+    }
 
 
 def _show_samples(index: Index, found: dict[str, list[Sample]], chosen: str | None) -> None:

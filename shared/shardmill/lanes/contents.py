@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import orjson
@@ -15,7 +15,6 @@ from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
 from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, value_at
-from shardmill.lanes.sampling import RecordSample
 from shardmill.lanes.urls import with_urls_judged
 from shardmill.recipe.functions import FAULTS
 from shardmill.sources.formats.base import Piece
@@ -26,9 +25,14 @@ from shardmill.tokenizing.chat.conversation import Conversation
 CONTENT_HASHES = np.dtype([("record", "<u8"), ("read", "<u8"), ("final", "<u8")])
 
 
+class RecordTaker(Protocol):
+    def offer(self, row: int, record: Any, unredacted: Any) -> None:
+        """Gets each record that `where` and `transform` keep."""
+
+
 class PieceContents:
     def __init__(
-        self, job: Job, piece: Piece, sample: RecordSample | None = None, rows: Collection[int] | None = None
+        self, job: Job, piece: Piece, sample: RecordTaker | None = None, rows: Collection[int] | None = None
     ) -> None:
         """Reads all of the piece, or only `rows`."""
         piece = with_urls_judged(piece, job.urls)

@@ -33,16 +33,15 @@ def histogram_of(
         return None
     limits = [bound for bound in bounds if bound is not None]
     inner = _inner_edges(np.concatenate(sample), limits)
-    low, high = np.float32(
-        [-np.inf if bounds[0] is None else bounds[0], np.inf if bounds[1] is None else bounds[1]]
-    )
+    low = np.float32(-np.inf if bounds[0] is None else bounds[0])
+    high = np.float32(np.inf if bounds[1] is None else bounds[1])
     counts, nearest = (
         np.zeros((2, len(inner) - 1), np.int64),
         dict[tuple[float, bool], list[DroppedExample]](),
     )
     for scored in read():
         passes = (low <= scored.scores) & (scored.scores <= high)
-        bins = np.searchsorted(np.float32(inner[1:-1]), scored.scores, "right")
+        bins = np.searchsorted(np.array(inner[1:-1], np.float32), scored.scores, "right")
         np.add.at(counts, (passes.astype(np.intp), bins), 1)
         # A text that a later rule dropped is no example of what is kept.
         kept = passes & np.isin(scored.documents, scored.part.still_in(scored.documents))

@@ -53,19 +53,23 @@ def export_release(
     progress: Progress | None = None,
 ) -> Export:
     """`folder` and `target` may be URLs. Unless `mix` says, a set is mixed where its trainer needs that."""
+    if to == "jsonl":
+        raise ShardmillError(
+            "`--to jsonl` reads the sources again, so give it the recipe, and not a release."
+        )
     if to not in FORMATS:
-        raise ShardmillError(f"There is no export format {to!r}. Choose one of: {', '.join(FORMATS)}.")
+        raise ShardmillError(f"There is no export format {to!r}. Choose one of: {', '.join(FORMATS)}, jsonl.")
     kind: type[Writer] = pkgutil.resolve_name(FORMATS[to])
     if kind.mixed or (seed, tokens) != (None, None):
         if mix is False:
             cause = f"`--to {to}`" if kind.mixed else "`--seed` or `--tokens`"
             raise ShardmillError(f"{cause} needs one mixed stream, so it cannot go with `--no-mix`.")
         mix = True
-    local, progress = None if is_url(str(folder)) else _located(folder), progress or Progress()
+    local, progress = None if is_url(str(folder)) else located(folder), progress or Progress()
     with (
         staging(target, local.root if local else None, progress) as staged,
         contextlib.nullcontext(local) if local else _fetched(str(folder), staged, progress) as release,
-        _naming_damage(),
+        naming_damage(),
     ):
         refuse_removed(release.root)
         tokenizer, notes = release.index.tokenizer, list[str]()
@@ -73,7 +77,10 @@ def export_release(
             shutil.copytree(release.root / TOKENIZER_FOLDER, staged / TOKENIZER_FOLDER)
             tokenizer = tokenizer.but(name=tokenizer_name or _loadable_name(release, target))
         kind.check(tokenizer)
-        lanes = {name: _lanes(release.index.sets[name], include_withheld, progress) for name in release.sets}
+        lanes = {
+            name: exported_lanes(release.index.sets[name], include_withheld, progress)
+            for name in release.sets
+        }
         sources = [SetStreams(release, name, own, tokenizer) for name, own in lanes.items() if own]
         if not sources:
             raise ShardmillError(
@@ -107,7 +114,7 @@ def export_release(
     return export
 
 
-def _located(folder: Path | str) -> Located:
+def located(folder: Path | str) -> Located:
     if not (os.path.isdir(folder) and (release := locate_release(Path(folder)))):
         refuse_url(folder)
         raise ShardmillError(f"{folder} is not a release or a set's folder: no {INDEX_FILE} describes it.")
@@ -120,11 +127,11 @@ def _fetched(url: str, scratch: Path, progress: Progress) -> Iterator[Located]:
     from shardmill.tools.fetch import fetch
 
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        yield _located(fetch(url, Path(folder, "release"), progress=progress).folder)
+        yield located(fetch(url, Path(folder, "release"), progress=progress).folder)
 
 
 @contextlib.contextmanager
-def _naming_damage() -> Iterator[None]:
+def naming_damage() -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
@@ -148,7 +155,7 @@ def _loadable_name(release: Located, target: Path | str) -> str:
     return os.path.join(os.path.realpath(target), TOKENIZER_FOLDER)
 
 
-def _lanes(record: SetRecord, include_withheld: bool, progress: Progress) -> list[str]:
+def exported_lanes(record: SetRecord, include_withheld: bool, progress: Progress) -> list[str]:
     """What is left out is said here only, since the export must not tell of it."""
     lanes = []
     for name, lane in record.lanes.items():

@@ -68,7 +68,7 @@ def charts_of(figures: SetFigures) -> list[Markup]:
     return [chart(figures) for chart in (_shares, _epochs, _lengths, _drops, _fill)]
 
 
-def _figure(title: str, note: str, body: Markup, key: Sequence[tuple[str, str]] = ()) -> Markup:
+def figure(title: str, note: str, body: Markup, key: Sequence[tuple[str, str]] = ()) -> Markup:
     legend = [tag("span", tag("i", css=css), words) for css, words in key]
     return tag(
         "figure", tag("figcaption", tag("h3", title), tag("p", note)), tag("div", *legend, css="key"), body
@@ -112,14 +112,14 @@ def _shares(figures: SetFigures) -> Markup:
         else "The trainer draws lanes by the requested weights, whatever share of the tokens is stored."
     )
     key = [("pale", "requested")] * asked + [("main", "achieved" if mixed else "stored")]
-    return _figure(title, note, _bars(title, rows, "There are no lanes."), key)
+    return figure(title, note, _bars(title, rows, "There are no lanes."), key)
 
 
 def _lengths(figures: SetFigures) -> Markup:
     title, lanes = "Lengths", {name: lane.lengths for name, lane in figures.lanes.items() if lane.lengths}
     note = "Documents by their tokens, on a log scale. The dashed line and the number are the median."
     if not lanes:
-        return _figure(title, note, tag("p", "There are no documents here.", css="nothing"))
+        return figure(title, note, tag("p", "There are no documents here.", css="nothing"))
     low = min(lengths.min for lengths in lanes.values()).bit_length() - 1
     high = max(lengths.max for lengths in lanes.values()).bit_length()
     step = max(48, min(90, 200 // len(lanes)))
@@ -150,7 +150,7 @@ def _lengths(figures: SetFigures) -> Markup:
             text(1, top - 6, f"{lengths.median:,}", "end"),
         ]
     sampled = " Measured on the first documents of each shard." * any(each.sampled for each in lanes.values())
-    return _figure(title, note + sampled, picture(title, bottom + 22, parts))
+    return figure(title, note + sampled, picture(title, bottom + 22, parts))
 
 
 def _fill(figures: SetFigures) -> Markup:
@@ -181,7 +181,7 @@ def _fill(figures: SetFigures) -> Markup:
             parts.append(text(x + width / 2, top + height + 16, str(group[0].index), "middle"))
     note = f"Each shard's slots, by its index. {figures.fill:.2%} hold tokens."
     key = [("main", "trained"), ("pale", "not trained"), ("loss", "padding")]
-    return _figure(title, note, picture(title, top + height + 22, parts, "with-axis"), key)
+    return figure(title, note, picture(title, top + height + 22, parts, "with-axis"), key)
 
 
 def _drops(figures: SetFigures) -> Markup:
@@ -204,7 +204,7 @@ def _drops(figures: SetFigures) -> Markup:
                     )
                 )
     key = [("loss", "documents dropped"), ("pale", "tokens cut")] if rows else []
-    return _figure(
+    return figure(
         title, "By lane and reason, as a share of the lane.", _bars(title, rows, "Nothing was dropped."), key
     )
 
@@ -217,4 +217,4 @@ def _epochs(figures: SetFigures) -> Markup:
         for name, count in epochs.items()
     ]
     note = "How often training passes over each lane. Past the dashed line, documents repeat."
-    return _figure(title, note, _bars(title, rows, "There are no lanes.", mark=1))
+    return figure(title, note, _bars(title, rows, "There are no lanes.", mark=1))

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from shardmill.base.documents import gather
 from shardmill.layouts import layout_of
 from shardmill.layouts.shards import CONTINUED, SPAN, read_array
 from shardmill.release.index import Counts, SetRecord
-from shardmill.tools.inspect import OpenRelease, refusing_damage
+from shardmill.tools.inspect import OpenRelease, refusing_damage, shards_of
 
 SPANS_READ = 2_000_000
 BINS_PER_DOUBLING = 3
+COMPRESSION_HEADER = ("lane", "bytes a token")
+TOKENS_WEIGHED = 1_000_000  # of each lane
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,22 @@ def _summary(lengths: np.ndarray, sampled: bool) -> Lengths:
     return Lengths(len(lengths), sampled, int(low), int(median), int(p95), int(high), histogram)
 
 
+def bytes_per_token(release: OpenRelease, record: SetRecord, lane: str) -> float | None:
+    """UTF-8 bytes of text for each of the lane's first tokens. Control tokens, such as EOS, are not counted."""
+    taken, count = [np.zeros(0, np.uint32)], 0
+    blocks = ((shard, block) for shard in shards_of(record, lane) for block in release.blocks(record, shard))
+    for shard, block in blocks:
+        own = block.spans["lane"] == shard.lanes.index(lane)
+        taken.append(gather(block.ids, block.starts[own], block.stops[own])[: TOKENS_WEIGHED - count])
+        if (count := count + len(taken[-1])) == TOKENS_WEIGHED:
+            break
+    ids, tokenizer = np.concatenate(taken), release.tokenizer
+    is_text = (ids < tokenizer.vocab_size) & ~np.isin(ids, [*tokenizer.controls.values()])
+    tokens, counts = np.unique(ids[is_text], return_counts=True)
+    sizes = [len(tokenizer.bytes_of(token)) for token in tokens.tolist()]
+    return round(float(np.average(sizes, weights=counts)), 2) if sizes else None
+
+
 @dataclass(frozen=True)
 class LaneFigures:
     kind: str
@@ -88,6 +107,7 @@ class LaneFigures:
     cut: dict[str, int]
     flagged: dict[str, int]
     lengths: Lengths | None
+    bytes_per_token: float | None
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,10 @@ class SetFigures:
     fill: float  # the share of slots that are not padding
     lanes: dict[str, LaneFigures]
     shards: list[ShardFigures]
+
+    def compression_rows(self) -> list[tuple[str, str]]:
+        sizes = {name: lane.bytes_per_token for name, lane in self.lanes.items()}
+        return [(name, f"{size:.2f}") for name, size in sizes.items() if size]
 
 
 def figures_of(release: OpenRelease, record: SetRecord) -> SetFigures:
@@ -132,6 +156,7 @@ def figures_of(release: OpenRelease, record: SetRecord) -> SetFigures:
             cut=lane.account.cut,
             flagged=lane.account.flagged,
             lengths=lengths.get(name),
+            bytes_per_token=bytes_per_token(release, record, name),
         )
         for name, lane in record.lanes.items()
     }

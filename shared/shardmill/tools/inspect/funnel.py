@@ -5,18 +5,20 @@ A release has only the examples' places. Their text is read from the local sourc
 
 import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 
 from shardmill.base.digests import stamp
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.building.context import Workspace
-from shardmill.lanes.funnel import DroppedExample, Place
+from shardmill.filters.redaction import redacted
+from shardmill.lanes.funnel import DroppedExample, Histogram, Place
 from shardmill.lanes.records import value_at
 from shardmill.lanes.screening import NEAR, NEAR_REMOVED, NEAR_VALIDATION, REMOVED, origin_key
 from shardmill.recipe.source import Reading
@@ -50,6 +52,12 @@ class Step:
     dropped: int
     left: int
     examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Scores:
+    histogram: Histogram
+    examples: list[Example]  # the nearest on either side of each bound, from the lowest score up
 
 
 def funnel_rows(steps: list[Step]) -> list[tuple[str, int | str, int, str]]:
@@ -93,6 +101,22 @@ class Funnels:
             )
         return steps
 
+    def scores(self, lane: LaneRecord) -> list[Scores]:
+        found = []
+        for histogram in lane.funnel.histograms:
+            sides: dict[tuple[float | None, bool], list[DroppedExample]] = {}
+            for each in (each for each in lane.funnel.examples if each.reason == histogram.name):
+                sides.setdefault((each.limit, _passes(each.value, histogram)), []).append(each)
+            chosen = {each.place: each for own in sides.values() for each in own[: self._examples]}
+            examples = []
+            for each in sorted(chosen.values(), key=lambda each: each.value or 0):
+                verdict = "Kept" if _passes(each.value, histogram) else "Dropped"
+                examples.append(
+                    replace(self._example(each, lane), cause=f"{verdict}, with a score of {each.value}.")
+                )
+            found.append(Scores(histogram, examples))
+        return found
+
     def _example(self, example: DroppedExample, lane: LaneRecord) -> Example:
         where, twin = self._named(example.place), example.twin and self._named(example.twin)
         text = None if lane.withheld else self._text(example.place)
@@ -121,12 +145,14 @@ class Funnels:
         path, used = Path(os.fsdecode(origin["path"].encode("latin-1"))), origin["used"]
         if stamp(status := path.stat()) != origin["version"]:
             return
-        file = LocalFile(pin.name, status.st_size, origin["version"], path, used=used and tuple(used))
+        file = LocalFile(
+            pin.name, status.st_size, origin["version"], path, used=None if used is None else tuple(used)
+        )
         extent = Extent(source, file, Reading.model_validate(origin["reading"]), pin)
         for span in extent.own(cut_file(file, extent.reading, store))[number : number + 1]:
             if (piece := read_piece(file, span, store)).digest == extent.locked_digest(number):
                 for row, record in piece.records():
-                    yield row, shortened(_shown(record, origin["field"]))
+                    yield row, shortened(_shown(record, origin["field"], origin.get("redact", ())))
 
     def _store(self) -> Store:
         """That of the working folder in whose `out` the release is."""
@@ -137,9 +163,16 @@ class Funnels:
         ).store
 
 
-def _shown(record: Any, field: str | None) -> str:
+def _passes(score: float | None, histogram: Histogram) -> bool:
+    """Scores are compared in single precision."""
+    low, value, high = np.array([histogram.min, score, histogram.max], np.float32)  # None becomes NaN
+    return not (value < low or value > high)
+
+
+def _shown(record: Any, field: str | None, redact: Collection[str]) -> str:
     if isinstance(record, Rejected):
-        return f"({record.detail or record.reason.replace('_', ' ')})"
+        record = f"({record.detail or record.reason.replace('_', ' ')})"
+    record = redacted(record, redact)
     text = record if isinstance(record, str) else value_at(record, field or "text")
     if isinstance(text, str):
         return text

@@ -7,9 +7,10 @@ from pathlib import Path
 from shardmill.layouts.card import HEADER, lane_rows
 from shardmill.release.index import Index
 from shardmill.tools.inspect.charts import Markup, charts_of, tag
-from shardmill.tools.inspect.figures import SetFigures
-from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Example, Step, funnel_rows
+from shardmill.tools.inspect.figures import COMPRESSION_HEADER, SetFigures
+from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Example, Scores, Step, funnel_rows
 from shardmill.tools.inspect.samples import Passage, Sample, gap
+from shardmill.tools.inspect.scores import chart
 
 HEAD = """\
 <!doctype html>
@@ -25,6 +26,7 @@ def page(
     figures: dict[str, SetFigures],
     samples: dict[str, list[Sample]],
     funnels: dict[str, dict[str, list[Step]]] | None = None,
+    scores: dict[str, dict[str, list[Scores]]] | None = None,
 ) -> str:
     """A page gets passed on, so it leaves out the samples of withheld lanes."""
     parts = [
@@ -35,7 +37,17 @@ def page(
         *[tag("p", index.description)] * bool(index.description),
         tag("p", headline(index)),
         *(tag("p", notice, css="notice") for notice in index.notices()),
-        *(_set(index, name, figures[name], samples[name], (funnels or {}).get(name, {})) for name in figures),
+        *(
+            _set(
+                index,
+                name,
+                figures[name],
+                samples[name],
+                (funnels or {}).get(name, {}),
+                (scores or {}).get(name, {}),
+            )
+            for name in figures
+        ),
         tag("h2", "Sources"),
         _table(SOURCE_HEADER, source_rows(index)),
         "</html>\n",
@@ -66,7 +78,12 @@ def source_rows(index: Index) -> list[tuple[object, ...]]:
 
 
 def _set(
-    index: Index, name: str, figures: SetFigures, samples: list[Sample], funnels: dict[str, list[Step]]
+    index: Index,
+    name: str,
+    figures: SetFigures,
+    samples: list[Sample],
+    funnels: dict[str, list[Step]],
+    scores: dict[str, list[Scores]],
 ) -> Markup:
     totals = {
         "tokens": f"{figures.tokens:,}",
@@ -82,8 +99,10 @@ def _set(
         tag("h2", f"{index.name}_{name}", tag("small", f"{figures.layout} layout")),
         tag("dl", *(tag("div", tag("dt", key), tag("dd", value)) for key, value in totals.items())),
         _table(HEADER, lane_rows(index.sets[name])),
+        _table(COMPRESSION_HEADER, figures.compression_rows()),
         tag("div", *charts_of(figures), css="charts"),
         *(part for lane, steps in funnels.items() if steps for part in _funnel(lane, steps)),
+        *(part for lane, own in scores.items() for each in own for part in _scores(lane, each)),
         *([tag("h3", "Samples"), legend, *shown] if shown else []),
     )
 
@@ -106,6 +125,16 @@ def _funnel(lane: str, steps: list[Step]) -> list[Markup]:
     ]
     table = tag("div", tag("table", *rows), css="table funnel")
     return [tag("h3", f"From records to documents: {lane}"), table, *examples]
+
+
+def _scores(lane: str, scores: Scores) -> list[Markup]:
+    texts = tag(
+        "details",
+        tag("summary", "Texts on either side of the bounds"),
+        *map(_example, scores.examples),
+        open="",
+    )
+    return [tag("div", chart(lane, scores.histogram), css="charts"), *[texts] * bool(scores.examples)]
 
 
 def _example(example: Example) -> Markup:

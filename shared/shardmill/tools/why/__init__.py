@@ -16,6 +16,7 @@ from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
 from shardmill.building.planner import ReleasePlanner
 from shardmill.building.state import last_check
+from shardmill.filters.redaction import redacted
 from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.fates import KEPT, NO_RECORD, VALIDATION, FatesRecord, read_fate
 from shardmill.lanes.funnel import Place
@@ -216,7 +217,7 @@ def _read_again(fate: Fate, record: Record, held_out: str | None, inputs: Inputs
     encoded = encoder_for(job).encode(contents.final())
     if held_out:
         twin, text = matching_text(held_out, inputs, np.asarray(encoded.ids))
-        return replace(fate, twin=twin, held_out_text=text)
+        return replace(fate, twin=twin, held_out_text=redacted(text, job.redact))
     details = [
         *(detail for *_, detail in contents.account.examples),
         *(r.detail for r in encoded.rejected.values()),

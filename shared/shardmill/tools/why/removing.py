@@ -7,10 +7,11 @@ from pathlib import Path
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, open_context
+from shardmill.filters.redaction import redacted
 from shardmill.filters.removals import REMOVED_FILE, Removal, add_removals, merged
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
-from shardmill.lanes.piece import jobs_of
+from shardmill.lanes.piece import jobs_of, redacted_in
 from shardmill.lanes.removing import removal_of
 from shardmill.recipe.model import Recipe
 from shardmill.tools.inspect.funnel import shortened
@@ -38,7 +39,7 @@ def remove_records(
         jobs = _jobs(inputs)
         entries = [_entry(records, jobs) for records in found.values()]
         for where, records in found.items():
-            show(f"{where}: {_shown(records[0])}")
+            show(f"{where}: {_shown(records[0], recipe)}")
         return recipe.folders[0] / REMOVED_FILE, add_removals(recipe.folders[0], entries)
 
 
@@ -50,13 +51,13 @@ def _refuse_doubtful(inputs: Inputs, where: str, record: Record, current: bool) 
     if not current and not is_as_released(inputs, record):
         raise ShardmillError(
             f"{record.extent.file.name} has changed since the release was built, so {where} may now be another "
-            f"record. Nothing was removed. It is now:\n  {_shown(record)}\nIf that is the one, add --current. If "
+            f"record. Nothing was removed. It is now:\n  {_shown(record, inputs.recipe)}\nIf that is the one, add --current. If "
             "not, find the record's present line and give that with --current, or restore the file."
         )
 
 
-def _shown(record: Record) -> str:
-    value = record.value
+def _shown(record: Record, recipe: Recipe) -> str:
+    value = redacted(record.value, redacted_in(record.extent.source, recipe))
     return shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
 
