@@ -112,7 +112,7 @@ def test_a_wrong_answer_stops(project, name, cause):
 )
 def test_wrong_keys_are_refused(project, keys):
     project.recipe({"s": "a.jsonl"}, lanes={"s": {"filters": [{"score": keys}]}})
-    with pytest.raises(ShardmillError, match="either `function` or `model`|`min` is above `max`"):
+    with pytest.raises(ShardmillError, match=r"either `function` or `model`|`min` is above `max`"):
         load_recipe(project.path)
 
 
@@ -126,7 +126,7 @@ def test_a_model_is_pinned_by_its_bytes(project):
     values = sorted(e.value for e in lane.funnel.examples if e.reason == "filters.0")
     assert values == pytest.approx([1 / (1 + math.exp(-mean)) for mean in (-1, 1, 4 / 3)], abs=1e-4)
     (project.folder / "q.bin").write_bytes(classifier(-2))
-    with pytest.raises(ShardmillError, match="q.bin, which a filter reads, differs from the lock's"):
+    with pytest.raises(ShardmillError, match=r"q\.bin, which a filter reads, differs from the lock's"):
         project.build(locked=True)
     project.build(allow_shrink=True)
     assert project.documents("s") == ["bad"]

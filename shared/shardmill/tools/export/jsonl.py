@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -18,6 +18,7 @@ from shardmill.base.store import Store
 from shardmill.base.workers import in_order
 from shardmill.building.context import Settings, open_context
 from shardmill.building.history import why_stale
+from shardmill.filters.redaction import redacted
 from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
@@ -35,7 +36,7 @@ from shardmill.tools.export.privacy import public_digest
 from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported
 from shardmill.tools.export.target import staging
 
-SPLITS = ("train", "validation")
+SPLITS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
 Rows = dict[tuple[int, int], dict[str, np.ndarray]]  # by file and piece, and then by split
 
 
@@ -122,11 +123,14 @@ def _tasks(inputs: Inputs, lane: str, rows: Rows) -> Iterator[tuple[Any, ...]]:
         for extent in sorted(extents, key=lambda extent: (places[extent.pin.name], extent.pin.start)):
             wanted = [piece for piece in extent.pin.pieces if (extent.pin.id, piece.number) in rows]
             spans = extent.own(cut_file(extent.file, extent.reading, inputs.store)) if wanted else []
+            is_table = wanted and extent.file.used is not None
+            whole = cut_file(replace(extent.file, used=None), extent.reading, inputs.store) if is_table else []
             for piece in wanted:
                 if piece.number >= len(spans):
                     raise _changed(extent.file)
-                own = rows.pop((extent.pin.id, piece.number))
-                yield job, extent.file, spans[piece.number], piece.digest, own, inputs.store
+                own, span = rows.pop((extent.pin.id, piece.number)), spans[piece.number]
+                wider = [each for each in whole if each != span and each.start < span.stop and span.start < each.stop]
+                yield job, extent.file, span, wider, piece.digest, own, inputs.store
     if rows:
         raise ShardmillError(f"Files that `{lane}` was built from are missing. Restore them, or build again.")
 
@@ -149,9 +153,9 @@ class _Records:
 
 
 def _lines(
-    job: Job, file: InputFile, span: PieceRange, digest: str, rows: dict[str, np.ndarray], store: Store
+    job: Job, file: InputFile, span: PieceRange, wider: list[PieceRange], digest: str, rows: dict[str, np.ndarray], store: Store
 ) -> dict[str, list[bytes]]:
-    """One piece's lines, by split."""
+    """One piece's lines, by split. `wider` has its rows with the columns that a build skips, such as embeddings."""
     if (piece := read_piece(file, span, store)).digest != digest:
         raise _changed(file)
     records = _Records(wanted := {row for own in rows.values() for row in own.tolist()})
@@ -169,6 +173,12 @@ def _lines(
             if not (field and _replace_text(record, field, str(text))):
                 record["text"] = str(text)
             records.lines[row] = _line(record)
+    for each in wider:
+        for number, whole in read_piece(file, each, store).records():
+            if (row := each.start + number - span.start) in wanted and isinstance(whole, dict):
+                record = json.loads(records.lines[row])
+                skipped = {key: value for key, value in whole.items() if record.get(key) is True}
+                records.lines[row] = _line(record | redacted(skipped, job.redact))
     return {split: [records.lines[row] for row in own.tolist()] for split, own in rows.items()}
 
 
@@ -206,11 +216,11 @@ def _write(
         {split: f"{record.name}/{split}/{lane}.jsonl" for split in SPLITS},
     )
     for piece in pieces:
-        for split, lines in piece.items():
+        for split in (split for split in SPLITS if split in piece):
             (folder / names[split]).parent.mkdir(parents=True, exist_ok=True)
             with (folder / names[split]).open("ab") as file:
-                file.writelines(lines)
-            counts[split] += len(lines)
+                file.writelines(piece[split])
+            counts[split] += len(piece[split])
     return [
         Exported(
             set=record.name,

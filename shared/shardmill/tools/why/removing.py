@@ -51,7 +51,8 @@ def _refuse_doubtful(inputs: Inputs, where: str, record: Record, current: bool) 
     if not current and not is_as_released(inputs, record):
         raise ShardmillError(
             f"{record.extent.file.name} has changed since the release was built, so {where} may now be another "
-            f"record. Nothing was removed. It is now:\n  {_shown(record, inputs.recipe)}\nIf that is the one, add --current. If "
+            f"record. Nothing was removed. It is now:\n  {_shown(record, inputs.recipe)}\n"
+            "If that is the one, add --current. If "
             "not, find the record's present line and give that with --current, or restore the file."
         )
 
