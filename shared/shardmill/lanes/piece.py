@@ -150,7 +150,7 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
     transform, clean = (inputs.functions.get((lane, key)) for key in ("transform", "clean"))
     own = {key: function for (owner, key), function in inputs.functions.items() if owner == lane}
     try:
-        filters = Chain.of(spec, own)
+        filters = Chain.of(spec, own, inputs.filter_files)
     except ShardmillError as error:
         raise ShardmillError(f"Lane `{lane}`: {error}") from None
     sketched, hashed = _is_sketched(lane, inputs.recipe), bool(inputs.removals)
