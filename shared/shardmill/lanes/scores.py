@@ -50,7 +50,11 @@ def histogram_of(
                 assert limit is not None
                 found = [*nearest.get((limit, side), ()), *_nearest(name, scored, chosen, limit)]
                 nearest[limit, side] = sorted(found, key=_distance)[:EXAMPLES_PER_REASON]
-    edges = (min(inner[0], _short(lowest)), *inner[1:-1], max(inner[-1], _short(highest)))
+    # The end bins reach as far as their scores do, rounded outwards.
+    scale = 10.0 ** -math.floor(math.log10(inner[1] - inner[0]) - 0.3)
+    first = math.floor(_short(lowest) * scale) / scale if _short(lowest) < inner[1] else inner[0]
+    last = math.ceil(_short(highest) * scale) / scale if _short(highest) > inner[-2] else inner[-1]
+    edges = (first, *inner[1:-1], last)
     dropped, passed = counts.tolist()
     histogram = Histogram(
         name=name, title=title, min=bounds[0], max=bounds[1], edges=edges, passed=passed, dropped=dropped

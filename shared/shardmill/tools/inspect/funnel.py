@@ -72,10 +72,15 @@ def measured(value: float | None, limit: float | None, label: str | None, twin: 
         return f"Matches {twin}" + (f", with a similarity of {value:.3g}." if value else ".")
     if value is None or limit is None:
         return label or ""
-    digits = next((n for n in range(3, 6) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 6)
-    shown = f"{value:,.0f}" if value >= 1000 else f"{value:.{digits}g}"
+    shown = _told_from(value, limit)
     likeliest = f" The likeliest language is `{label}`." if label else ""
     return f"Measured {shown}, {'under' if value < limit else 'over'} the limit of {limit:,g}.{likeliest}"
+
+
+def _told_from(value: float, limit: float) -> str:
+    """With as many digits as it takes to tell it from the limit."""
+    digits = next((n for n in range(3, 6) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 6)
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.{digits}g}"
 
 
 def shortened(text: str) -> str:
@@ -112,7 +117,7 @@ class Funnels:
             for each in sorted(chosen.values(), key=lambda each: each.value or 0):
                 verdict = "Kept" if _passes(each.value, histogram) else "Dropped"
                 examples.append(
-                    replace(self._example(each, lane), cause=f"{verdict}, with a score of {each.value}.")
+                    replace(self._example(each, lane), cause=f"{verdict}, with a score of {_told_from(each.value or 0, each.limit or 0)}.")
                 )
             found.append(Scores(histogram, examples))
         return found

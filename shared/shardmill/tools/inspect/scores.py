@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardmill.lanes.funnel import Histogram
 from shardmill.tools.inspect.charts import Markup, box, figure, picture, rule, text
 
-TOP, HEIGHT, TICKS = 20, 130, 5  # pixels, and the most numbers under the chart
+TOP, HEIGHT, TICKS = 30, 130, 5  # pixels, and the most numbers under the chart
 
 
 def summary(scores: Histogram) -> str:
