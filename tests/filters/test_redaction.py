@@ -45,7 +45,7 @@ def test_addresses_are_replaced(text, wanted):
     "text",
     [
         "version 4.5.5.64, v1.2.3.40, Version=4.0.30.1, opencv==4.5.5.64, Chrome/120.0.61.71",
-        "Upgrade to 2.4.1.3. Section 21.1.2.4 has 1.3.6.1.4.1 and 10.0.19041.1 and 1.200.100.000",
+        "a ==67.2.0.1, upgrade to 2.4.1.3. Section 21.1.2.4 has 1.3.6.1.4.1 and 10.0.19041.1 and 1.200.100.000",
         "10.0.0.5 192.168.1.1 172.16.4.2 127.0.0.1 169.254.1.1 0.0.0.0 255.255.255.0 224.0.0.251",
         "::1 fe80::1:2 fd00:1:2::3 std::abs x[2000::2] 2020:10:11 12:30:45 20:1a:2b:3c:4d:5e",
         "icon@2x.png react@18.2.0 git@github.com:a/b x@self.weight @ana.ruiz +@pytest.fixture a @ b.co",

@@ -3,7 +3,9 @@ import random
 import struct
 
 import pytest
+import yaml
 
+from shardmill import api
 from shardmill.base.errors import ShardmillError
 from shardmill.recipe.load import load_recipe
 from tests.support import snapshot
@@ -57,6 +59,15 @@ def test_a_new_bound_scores_nothing_again(project):
     assert lane.account.dropped == {"length_min_chars": 1, "score_min": 1, "score_max": 6}
     assert (project.folder / "calls").read_text() == "10\n"
     scored(project, None, {"length": {"min_chars": 6}}, quality(min=8, options={"scale": 10}))
+    assert sorted(project.documents("s")) == TENTHS[8:]
+
+
+def test_the_python_api_takes_the_function_itself(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    project.jsonl("a.jsonl", TENTHS)
+    score = {"function": lambda texts: [float(text[:3]) for text in texts], "min": 0.8}
+    path = project.recipe({"s": "a.jsonl"})
+    api.build(yaml.safe_load(path.read_text()) | {"lanes": {"s": {"filters": [{"score": score}]}}})
     assert sorted(project.documents("s")) == TENTHS[8:]
 
 

@@ -36,8 +36,8 @@ _HAS_IPV4, _HAS_IPV6 = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]"), re.compil
 _IPV4 = re.compile(rf"{_STARTS}(?<![0-9]\.)[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}(?![0-9A-Za-z]|\.[0-9])")
 _IPV6 = re.compile(rf"{_STARTS}[23][0-9a-fA-F]{{3}}(?:::?[0-9a-fA-F]{{1,4}}){{2,7}}(?:::)?(?![0-9A-Za-z])")
 _VERSION_BEFORE = re.compile(
-    r"(?:(?i:versi[oó]n[es]?|\b(?:v|ver|rev|revision|release|build|firmware|kernel|patch|section|clause|oid)|§|版本)"
-    r"(?: is| number)?[\s\\\"'`:=(>.*]{0,8}|[A-Z][a-z]+/|[a-z0-9][=>~<]=)\Z"
+    r"(?:(?i:versi[oó]n[es]?|\b(?:v|ver|rev|revision|release|build|firmware|kernel|patch|sections?|clause|oid)|§|版本)"
+    r"(?: is| number)?[\s\\\"'`:=(>.*]{0,8}|[A-Z][a-z]+/|[a-z0-9] ?[=>~<]=)\Z"
 )
 _NETWORK_WORD = re.compile(
     r"(?i)(?<![a-z])(?:ip(?:v4|s)?|addr\w*|host\w*|\w*server|client|dns|ping\w*|gateway|proxy|connect\w*|ssh"
@@ -81,7 +81,7 @@ def _is_version(number: str, before: str) -> bool:
     if number.endswith(".0.0"):  # as an address it would name a network, and nobody's machine
         return True
     if _VERSION_BEFORE.search(before):
-        return not (before.endswith("=") and _NETWORK_WORD.search(before.split()[-1]))
+        return not (before.endswith("==") and _NETWORK_WORD.search(before.rstrip("=<>~ ").split()[-1]))
     is_small = max(map(int, number.split("."))) < _SMALL and number not in _RESOLVERS
     return is_small and not _NETWORK_WORD.search(before)
 

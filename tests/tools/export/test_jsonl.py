@@ -75,7 +75,8 @@ def test_preference_pairs_tables_and_plain_text_keep_what_was_not_trained(projec
     pair = {"prompt": "Who?", "chosen": "Ana.", "rejected": "Ask ana@x.org."}
     project.jsonl("p.jsonl", [pair])
     pq.write_table(
-        pa.table({"text": ["Hello."], "n": [2**40], "tags": [["a"]], "vector": [[0.5] * 64]}), project.folder / "t.parquet"
+        pa.table({"text": ["Hello."], "n": [2**40], "tags": [["a"]], "vector": [[0.5] * 64]}),
+        project.folder / "t.parquet",
     )
     (project.folder / "l.txt").write_text("One line.\nAnother line.\n")
     lanes = {"p": {"redact": "email"}, "l": {"withhold": "licence"}}
@@ -87,7 +88,9 @@ def test_preference_pairs_tables_and_plain_text_keep_what_was_not_trained(projec
     project.build()
     export(shardmill, project)
     assert exported(project, "chat/train/p.jsonl") == [pair | {"rejected": "Ask email@example.com."}]
-    assert exported(project, "main/train/t.jsonl") == [{"text": "Hello.", "n": 2**40, "tags": ["a"], "vector": [0.5] * 64}]
+    assert exported(project, "main/train/t.jsonl") == [
+        {"text": "Hello.", "n": 2**40, "tags": ["a"], "vector": [0.5] * 64}
+    ]
     assert not (project.folder / "x/main/train/l.jsonl").exists()
     assert "licence" not in (project.folder / "x/export.json").read_text()
     (project.folder / "x").rename(project.folder / "y")

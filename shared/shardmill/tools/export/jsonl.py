@@ -124,12 +124,18 @@ def _tasks(inputs: Inputs, lane: str, rows: Rows) -> Iterator[tuple[Any, ...]]:
             wanted = [piece for piece in extent.pin.pieces if (extent.pin.id, piece.number) in rows]
             spans = extent.own(cut_file(extent.file, extent.reading, inputs.store)) if wanted else []
             is_table = wanted and extent.file.used is not None
-            whole = cut_file(replace(extent.file, used=None), extent.reading, inputs.store) if is_table else []
+            whole = (
+                cut_file(replace(extent.file, used=None), extent.reading, inputs.store) if is_table else []
+            )
             for piece in wanted:
                 if piece.number >= len(spans):
                     raise _changed(extent.file)
                 own, span = rows.pop((extent.pin.id, piece.number)), spans[piece.number]
-                wider = [each for each in whole if each != span and each.start < span.stop and span.start < each.stop]
+                wider = [
+                    each
+                    for each in whole
+                    if each != span and each.start < span.stop and span.start < each.stop
+                ]
                 yield job, extent.file, span, wider, piece.digest, own, inputs.store
     if rows:
         raise ShardmillError(f"Files that `{lane}` was built from are missing. Restore them, or build again.")
@@ -153,7 +159,13 @@ class _Records:
 
 
 def _lines(
-    job: Job, file: InputFile, span: PieceRange, wider: list[PieceRange], digest: str, rows: dict[str, np.ndarray], store: Store
+    job: Job,
+    file: InputFile,
+    span: PieceRange,
+    wider: list[PieceRange],
+    digest: str,
+    rows: dict[str, np.ndarray],
+    store: Store,
 ) -> dict[str, list[bytes]]:
     """One piece's lines, by split. `wider` has its rows with the columns that a build skips, such as embeddings."""
     if (piece := read_piece(file, span, store)).digest != digest:

@@ -117,7 +117,10 @@ class Funnels:
             for each in sorted(chosen.values(), key=lambda each: each.value or 0):
                 verdict = "Kept" if _passes(each.value, histogram) else "Dropped"
                 examples.append(
-                    replace(self._example(each, lane), cause=f"{verdict}, with a score of {_told_from(each.value or 0, each.limit or 0)}.")
+                    replace(
+                        self._example(each, lane),
+                        cause=f"{verdict}, with a score of {_told_from(each.value or 0, each.limit or 0)}.",
+                    )
                 )
             found.append(Scores(histogram, examples))
         return found

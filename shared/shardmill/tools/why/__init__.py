@@ -93,7 +93,7 @@ def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) 
         inputs, checked = None, last_check(context.work)
         if checked:
             with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
-                inputs = context.inputs()
+                inputs = context.inputs(may_train=False)
         is_current = checked.inputs == inputs.digest if checked and inputs else _seems_current(context, where)
         if is_current and (answer := explain_release(context.release, where, _readers(recipe, where))):
             return _with_texts(answer, inputs, where) if inputs else answer

@@ -31,7 +31,7 @@ def remove_records(
     Lines are those of the release, as `trace` gives them. With `current`, they are those of the files now.
     """
     with open_context(recipe, settings, progress) as context:
-        inputs = context.inputs()
+        inputs = context.inputs(may_train=False)
         found = {where: find_records(inputs, where) for where in places}
         for where, records in found.items():
             for record in records:
