@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import sys
+import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -107,13 +108,13 @@ def read(
     server: Server, python: Path | str, reader: str, source: object, **options: object
 ) -> dict[str, float]:
     """With an empty cache. Adds the bytes that were downloaded."""
-    shutil.rmtree(cache := server.folder / "cache", ignore_errors=True)
-    cache.mkdir()
+    cache = tempfile.mkdtemp(prefix="cache-", dir=server.folder)  # Mosaic's shared memory goes by its name
     server.sent.clear()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = timed(
         [python, SCRIPT, reader, source, f"--cache={cache}", *flags], server.folder, **server.environment
     )
+    shutil.rmtree(cache)
     return json.loads(done.output.splitlines()[-1]) | {"bytes": sum(server.sent)}
 
 
@@ -124,9 +125,7 @@ def row(name: str, found: dict[str, float]) -> None:
 
 def mixing() -> None:
     """How far apart an epoch puts two windows that lie side by side. It needs no data."""
-    print(
-        f"| Tokens | Layout | Median distance, % of an epoch | In one step of {GLOBAL_BATCH}, % |"
-    )
+    print(f"| Tokens | Layout | Median distance, % of an epoch | In one step of {GLOBAL_BATCH}, % |")
     print("|---:|---|---:|---:|")
     for tokens in (4 * 10**6, 5 * 10**7, 5 * 10**8, 10**10):
         count = tokens // (WINDOW + 1)
@@ -177,10 +176,14 @@ def main() -> None:
         write = [python, SCRIPT, name, release / "flat/text.u32", "--write", folder / "bucket" / name]
         timed(write, folder, **server.environment)
         for workers in (0, 2):
-            row(
-                f"{name}, {workers} workers",
-                read(server, python, name, f"s3://bucket/{name}", workers=workers),
-            )
+            try:
+                row(
+                    f"{name}, {workers} workers",
+                    read(server, python, name, f"s3://bucket/{name}", workers=workers),
+                )
+            except SystemExit as failure:
+                print(f"| {name}, {workers} workers | Failed | | |")
+                print(failure, file=sys.stderr)
     print(f"\nFour machines, a global batch of {GLOBAL_BATCH}, each cache a quarter of the set:\n")
     for name in ("flat", "packed"):
         size = sum(path.stat().st_size for path in (release / name).rglob("*.*"))
