@@ -156,7 +156,8 @@ class Project:
         return self.run("shardmill", *arguments, **environment)
 
     def ids(self, lane):
-        return np.fromfile(self.out / f"{lane}.u32", "<u4")
+        narrow = self.out / f"{lane}.u16"
+        return np.fromfile(narrow, "<u2") if narrow.exists() else np.fromfile(self.out / f"{lane}.u32", "<u4")
 
     def documents(self, lane):
         """A `flat` text lane's documents, under the byte tokenizer."""

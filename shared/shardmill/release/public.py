@@ -98,6 +98,7 @@ def public_lock(index: Index, lock: Lock) -> Lock:
         source
         for _, lane in lanes
         if any(reason.startswith("held_out_") for reason in lane.account.dropped)
+        or any(flag.startswith("redacted_") for flag in lane.account.flagged)
         for source in lane.sources
     }
 

@@ -1,6 +1,7 @@
 """The `rows` layout: each corpus is one stream of tokens, cut into uint16 rows of one width."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -116,10 +117,11 @@ class Rows(Layout[RowsSpec]):
     def suggest(surveys: Mapping[str, Surveyed]) -> Iterator[Keys]:
         width = max(2, min(512, power_below(min(survey.tokens for survey in surveys.values()) / 8)))
         drawn = [survey for survey in surveys.values() if not survey.has_validation]
-        held = min(5000, int(VALIDATION_SHARE * sum(survey.documents for survey in drawn)))
+        total = sum(survey.documents for survey in drawn)
         # Each lane's validation documents must fill a row, whatever their lengths turn out to be.
-        fills = held and held * min(np.median(survey.lengths) for survey in drawn) >= 4 * width * len(drawn)
-        for documents in dict.fromkeys([held if fills else 0, 0]):
+        needed = max((math.ceil(4 * width * len(drawn) / np.median(each.lengths)) for each in drawn), default=0)
+        held = max(needed, min(5000, int(VALIDATION_SHARE * total))) if needed <= 5 * VALIDATION_SHARE * total else 0
+        for documents in dict.fromkeys([held, 0]):
             yield {
                 "seq_len": (width, "the width of a row"),
                 "val_documents": (documents, "drawn from all files"),
