@@ -17,6 +17,7 @@ from shardmill.tokenizing.chat.shapes import (
     messages,
     pairs,
     preferences,
+    spans,
     transcripts,
     trees,
     turns,
@@ -38,7 +39,7 @@ class RowShape(Protocol):
 
 # A shape is a module, listed here. It says which columns make a conversation, or how one cell holds it.
 # The first that returns messages wins.
-ROW_SHAPES: tuple[RowShape, ...] = (preferences, messages, pairs, call_lists, trees)
+ROW_SHAPES: tuple[RowShape, ...] = (preferences, messages, pairs, call_lists, spans, trees)
 CELL_SHAPES: tuple[CellShape, ...] = (
     turns.from_cell,
     lists.from_cell,
@@ -58,6 +59,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
 TEXT_FIELDS = ("text", "content", "document", "body")
+_NO_RIVAL = ("id", "type", "time", "tokens", "length", "score", "_ms")
 _PARTS_AS_JSON = re.compile(r"""\[\{"(text":|type": ?"text")|\{("role": ?"\w+", ?)?"parts":""")
 
 
@@ -277,7 +279,11 @@ class ConversationReader:
 
 def _paired(record: dict[Any, Any]) -> dict[str, Path]:
     keys = folded_keys(tuple(record))
-    for prompt, response in pairs.PAIRED if keys.keys().isdisjoint(TEXT_FIELDS) else ():
+    sides = [list(filter(side.fullmatch, keys)) for side in (pairs.ASKS, pairs.ANSWERS)]
+    named = [key for side in sides for key in side]
+    rivals = [key for key in keys if pairs.LIKE_A_SIDE.search(key) and not key.endswith(_NO_RIVAL)]
+    only = [(named[0], named[1])] if list(map(len, sides)) == [1, 1] and set(rivals) <= set(named) else []
+    for prompt, response in (*pairs.PAIRED, *only) if keys.keys().isdisjoint(TEXT_FIELDS) else ():
         if prompt in keys and response in keys:
             return {"prompt": (keys[prompt],), "response": (keys[response],), "context": (), "calls": ()}
     return {}

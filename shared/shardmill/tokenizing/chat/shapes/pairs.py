@@ -1,11 +1,12 @@
 """A prompt and a response in columns of their own: Alpaca, question and answer, and Responses' `input` and `output`."""
 
+import re
 from typing import Any
 
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import markers, transcripts
-from shardmill.tokenizing.chat.shapes.context import with_context
+from shardmill.tokenizing.chat.shapes.context import context_columns, with_context
 from shardmill.tokenizing.chat.shapes.exchanges import from_pairs
 from shardmill.tokenizing.chat.shapes.lists import is_pair
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded, parsed
@@ -35,11 +36,7 @@ PAIRED = (
     ),
     *(("input_text", "target_text"), ("input_text", "output_text"), ("source_text", "target_text")),
     *(("q", "a"), ("human", "assistant"), ("human", "bot"), ("human", "gpt"), ("user", "bot")),
-    *(
-        ("user_message", "assistant_message"),
-        ("user_message", "assistant_response"),
-        ("questions", "answers"),
-    ),
+    *(("questions", "answers"),),
     *(("frage", "antwort"), ("pregunta", "respuesta"), ("pergunta", "resposta"), ("question", "réponse")),
     *(
         ("question", "reponse"),
@@ -49,7 +46,28 @@ PAIRED = (
         ("问题", "回答"),
     ),
     *(("質問", "回答"), ("질문", "답변"), ("سؤال", "جواب"), ("السؤال", "الجواب"), ("प्रश्न", "उत्तर")),
+    *(("soru", "cevap"), ("vraag", "antwoord"), ("pytanie", "odpowiedź"), ("otázka", "odpověď")),
+    *(("fråga", "svar"), ("pertanyaan", "jawaban"), ("câu hỏi", "trả lời"), ("คำถาม", "คำตอบ")),
+    *(
+        ("питання", "відповідь"),
+        ("ερώτηση", "απάντηση"),
+        ("שאלה", "תשובה"),
+        ("問題", "答案"),
+        ("問題", "回答"),
+    ),
+    *(("context", "response"), ("message", "response"), ("message", "reply"), ("customer", "agent")),
+    *(("patient", "doctor"), ("student", "tutor"), ("user_prompt", "response")),
 )
+# So do these, if no other column is named like either side.
+ASKS = re.compile(
+    r"((user|human|customer)[_ ]?)?(question|prompt|query|input|instruction)([_ ]?text)?"
+    r"|(user|human|customer)([_ ]?(message|text|utterance))?"
+)
+ANSWERS = re.compile(
+    r"((bot|chatbot|assistant|ai|agent|model|gpt|llm|expected|ideal|desired|target|gold|reference)[_ ]?)?"
+    r"(response|reply|answer|output|completion)([_ ]?text)?|(bot|assistant|ai|agent)[_ ]?(message|text|utterance)"
+)
+LIKE_A_SIDE = re.compile(r"question|prompt|query|input|instruction|response|reply|answer|output|completion")
 NEEDS = ("prompt", "response")
 # A prompt that the recipe names is the whole prompt, so these are not looked for.
 BESIDE_PROMPT = ("context", "more_context", "question", "history")
@@ -72,7 +90,7 @@ def plain(prompt: object, response: object, context: object = "") -> list[Messag
 
 
 def from_row(row: Row) -> list[Message]:
-    if opened := continued_transcript(row, "response"):
+    if opened := continued_transcript(row, "response") or _from_variables(row):
         return opened
     if _are_parallel(parsed(row.peek("prompt")), parsed(row.peek("response"))) and (
         isinstance(row.peek("prompt"), list) or folded(row.places["prompt"][0]) in ("src", "questions")
@@ -125,7 +143,11 @@ def prompt_of(row: Row) -> list[Message]:
     cell = row.take("prompt").parsed() if _is_prompt_as_json(row) else row.take("prompt")
     messages = untrained(row.side("user", cell))
     text = messages[-1]["content"]
-    if "context" in row.places and (context := passages_of(row.take("context"))).strip():
+    if (
+        "context" in row.places
+        and not _are_ids(row)
+        and (context := passages_of(row.take("context"))).strip()
+    ):
         text = _joined(text, context)
     # These often repeat what the prompt says already.
     if _adds_to(text, row.peek("more_context")):
@@ -140,6 +162,33 @@ def prompt_of(row: Row) -> list[Message]:
         raise Rejected("empty", f"no prompt in `{cell.path}`", broken=False)
     messages[-1]["content"] = text
     return history + messages
+
+
+def _are_ids(row: Row) -> bool:
+    """Ollama's `context` is the exchange itself, as token ids."""
+    value = row.peek("context")
+    is_numbers = isinstance(value, list) and all(type(each) is int for each in value)
+    return is_numbers and folded(row.places["context"][0]) == "context"
+
+
+def _from_variables(row: Row) -> list[Message] | None:
+    """A chain's named inputs and its one named output, as LangSmith and its like export them."""
+    given, made = row.peek("prompt"), row.peek("response")
+    if not (isinstance(given, dict) and isinstance(made, dict) and len(made) == 1) or row.context:
+        return None
+    asked = next((name for name in COLUMNS["prompt"] if isinstance(given.get(name), str)), None)
+    [(name, said)] = made.items()
+    if not isinstance(said, str) or name not in (*COLUMNS["response"], "result"):
+        return None
+    if row.reader.are_turns(given.get("messages")):
+        prompt = prompt_of(row)
+    elif asked and "context" not in row.places:
+        cell = row.take("prompt")
+        texts = [passages_of(cell.at(key)) for key in (asked, *context_columns(given))]
+        prompt = [{"role": "user", "content": _joined(*texts)}]
+    else:
+        return None
+    return prompt + row.side("assistant", row.take("response").at(name))
 
 
 def _is_prompt_as_json(row: Row) -> bool:
