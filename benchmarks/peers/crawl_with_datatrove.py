@@ -3,14 +3,12 @@
 import sys
 
 import py3langid
-from datatrove.executor import LocalPipelineExecutor
-from datatrove.pipeline import dedup, filters
+from datatrove.pipeline import filters
 from datatrove.pipeline.extractors import Trafilatura
 from datatrove.pipeline.formatters import PIIFormatter
-from datatrove.pipeline.readers import JsonlReader, WarcReader
-from datatrove.pipeline.tokens import DocumentTokenizer
+from datatrove.pipeline.readers import WarcReader
 from datatrove.pipeline.writers import JsonlWriter
-from filter_with_datatrove import fineweb_filters
+from filter_with_datatrove import fineweb_filters, to_tokens
 from tldextract import TLDExtract
 
 
@@ -22,34 +20,8 @@ def is_english(document: object) -> bool:
 
 if __name__ == "__main__":
     tokenizer, folder, workers, blocked = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
-    urls, config = (
-        filters.URLFilter(extra_domains=[blocked], use_integrated_lists=False),
-        dedup.MinhashConfig(),
-    )
+    urls = filters.URLFilter(extra_domains=[blocked], use_integrated_lists=False)
     urls.tldextractor = TLDExtract(suffix_list_urls=(), cache_dir=None)  # else it downloads a list
-    signing = [
-        WarcReader(folder),
-        urls,
-        Trafilatura(favour_precision=True),
-        filters.LambdaFilter(is_english),
-        *fineweb_filters(),
-        JsonlWriter("filtered", compression=None),
-        dedup.MinhashDedupSignature("signatures", config=config),
-    ]
-    tokenizing = [
-        JsonlReader("filtered"),
-        dedup.MinhashDedupFilter("clusters"),
-        PIIFormatter(),
-        JsonlWriter("kept", compression=None),
-        DocumentTokenizer(
-            "tokens", f"{tokenizer}/tokenizer.json", eos_token="<|endoftext|>", shuffle_documents=False
-        ),
-    ]
-    stages = [
-        (signing, workers, workers),
-        ([dedup.MinhashDedupBuckets("signatures", "buckets", config=config)], config.num_buckets, 1),
-        ([dedup.MinhashDedupCluster("buckets", "clusters", config=config)], 1, 1),
-        (tokenizing, workers, workers),
-    ]
-    for number, (steps, tasks, processes) in enumerate(stages):
-        LocalPipelineExecutor(steps, tasks, processes, f"logs/{number}", start_method="fork").run()
+    reading = [WarcReader(folder), urls, Trafilatura(favour_precision=True), filters.LambdaFilter(is_english)]
+    finishing = [PIIFormatter(), JsonlWriter("kept", compression=None)]
+    to_tokens([*reading, *fineweb_filters()], finishing, tokenizer, workers)

@@ -18,19 +18,19 @@ def fineweb_filters() -> list:
     ]
 
 
-if __name__ == "__main__":
-    tokenizer, folder, workers = sys.argv[1], sys.argv[2], int(sys.argv[3])
+def to_tokens(filtering: list, finishing: list, tokenizer: str, workers: int) -> None:
+    """MinHash runs between the two lists of steps."""
     config = dedup.MinhashConfig()
     # Signatures are made as the filters' output is written, and nothing is compressed, to spare it work.
     signing = [
-        JsonlReader(folder),
-        *fineweb_filters(),
+        *filtering,
         JsonlWriter("filtered", compression=None),
         dedup.MinhashDedupSignature("signatures", config=config),
     ]
     tokenizing = [
         JsonlReader("filtered"),
         dedup.MinhashDedupFilter("clusters"),
+        *finishing,
         DocumentTokenizer(
             "tokens", f"{tokenizer}/tokenizer.json", eos_token="<|endoftext|>", shuffle_documents=False
         ),
@@ -44,3 +44,7 @@ if __name__ == "__main__":
     for number, (steps, tasks, processes) in enumerate(stages):
         # A fork saves its workers their imports, and their CPU time is counted with this process's.
         LocalPipelineExecutor(steps, tasks, processes, f"logs/{number}", start_method="fork").run()
+
+
+if __name__ == "__main__":
+    to_tokens([JsonlReader(sys.argv[2]), *fineweb_filters()], [], sys.argv[1], int(sys.argv[3]))
