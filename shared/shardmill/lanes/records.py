@@ -305,13 +305,23 @@ def _text_field(name: str, records: list[Any], field: str | None, reading: Readi
         if len(twins) > 1 and found[0] not in twins:
             raise ShardmillError(f"{name} has both {twins[0]!r} and {twins[1]!r}. Set `field` to one.")
     for column in () if field else columns:
-        if folded(column) in _REPLIES and _lies_beside(records, column, found[0]):
+        is_reply = folded(column) in _REPLIES or _outweighs(records, column, found[0])
+        if is_reply and _lies_beside(records, column, found[0]):
             raise ShardmillError(
                 f"{name} has `{column}` beside `{found[0]}`, and it would not be trained. Set `field: {found[0]}` for "
                 f"the text alone, or `columns: {{prompt: {found[0]}, response: {column}}}` for a conversation. For "
                 f"`init`, those are `--field {found[0]}` and `--field prompt={found[0]} --field response={column}`."
             )
     return found[0]
+
+
+def _outweighs(records: list[Any], column: str, field: str) -> bool:
+    """Whether it has more prose than a `content` or `body`, which may then be only a prompt or a teaser."""
+    texts = [text for record in records if isinstance(text := value_at(record, column), str)]
+    prose = sum(
+        len(text) for text in texts if is_prose(text) and not text.lstrip().startswith(("<", "{", "["))
+    )
+    return field != "text" and prose > sum(len(str(value_at(record, field))) for record in records)
 
 
 def _lies_beside(records: list[Any], column: str, field: str) -> bool:

@@ -1,16 +1,23 @@
 """Cuts a file into pieces, and remembers the cut for as long as the file is unchanged."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import orjson
 
 from shardmill.base.digests import digest, draw
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.computed import GeneratedFile
+from shardmill.sources.containers import records_in
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import detect_format, format_named
 from shardmill.sources.formats.base import Piece, PieceRange, copy_rows, parse
 from shardmill.sources.formats.decoding import head_of
-from shardmill.sources.turns import conversation_column, conversations
+from shardmill.sources.formats.detection import format_by_name
+from shardmill.sources.turns import as_one_conversation, conversation_column, conversations, is_bare_turn
 
 # Raise this when a file's cut or records change, so that stored pieces are not reused.
 READING_VERSION = 2
@@ -49,20 +56,42 @@ def _cut(file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
     if isinstance(file, GeneratedFile):
         return format_named("generated").cut(file, reading, store)
     spans = detect_format(file, reading).cut(file, reading, store)
-    records = (record for span in spans for _, record in read_piece(file, span, store).records())
-    column = _turns_column(file, reading, spans, store) if reading.turns_by is None else reading.turns_by
-    if not column:
-        return spans
-    grouped = copy_rows(conversations(records, column, file.name), file, reading, store)
-    return [replace(span, details={"turns_by": column}) for span in grouped]
+    if table := _table_in(file, reading, spans, store):
+        spans = copy_rows(map(orjson.dumps, table), file, reading, store)
+    first = _first_record(file, reading, spans, store) if reading.turns_by is None else None
+    if column := reading.turns_by or conversation_column(first):
+        grouped = copy_rows(
+            conversations(_records(file, spans, store), column, file.name), file, reading, store
+        )
+        return [replace(span, details={"turns_by": column}) for span in grouped]
+    if is_bare_turn(first) and (whole := as_one_conversation(_records(file, spans, store))):
+        return copy_rows([whole], file, reading, store)
+    return spans
 
 
-def _turns_column(file: InputFile, reading: Reading, spans: list[PieceRange], store: Store) -> str | None:
-    """Only a first record that is at hand is looked at. For other files, a lane stops and names the key."""
+def _records(file: InputFile, spans: list[PieceRange], store: Store) -> Iterator[Any]:
+    return (record for span in spans for _, record in read_piece(file, span, store).records())
+
+
+def _table_in(file: InputFile, reading: Reading, spans: list[PieceRange], store: Store) -> list[Any] | None:
+    """The records of a `.json` file that is one object."""
+    if reading.format or reading.records_at or format_by_name(file.name) != "json" or not spans:
+        return None
+    head = head_of(file, reading)
+    if not head.text.lstrip().startswith(b"{") or (
+        len(head.lines) > 1 and spans[0].format.startswith("jsonl")
+    ):
+        return None
+    first, *others = list(islice(_records(file, spans, store), 2)) or [None]
+    return None if others else records_in(first)
+
+
+def _first_record(file: InputFile, reading: Reading, spans: list[PieceRange], store: Store) -> Any:
+    """Only one that is at hand. For turns in other files, a lane stops and names the key."""
     if spans and spans[0].format.startswith("jsonl"):
-        return conversation_column(parse(next(iter(head_of(file, reading).lines), b"")))
+        return parse(next(iter(head_of(file, reading).lines), b""))
     if spans and spans[0].format in ("csv", "rows-copy"):
-        return conversation_column(next(read_piece(file, spans[0], store).records(), (0, None))[1])
+        return next(_records(file, spans, store), None)
     return None
 
 

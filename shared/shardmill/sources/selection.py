@@ -161,6 +161,9 @@ def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
         texts = [f for f in own if format_by_name(f.name) not in (None, "json") or is_prose(f.name)]
         return {file.name for file in files} - {file.name for file in texts}
     records = [file for file in files if _holds_records(file)]
+    plain = {file.name.removesuffix(".txt") for file in files if file.name.endswith(".txt")}
+    if len(records) > 2 and all(file.name.removesuffix(".json") in plain for file in records):
+        return {file.name for file in records}  # each text's metadata, as WebDataset keeps it
     data = records or [file for file in files if format_by_name(file.name) or is_prose(file.name)]
     stems = {file.name.rpartition(".")[0] for file in data}
     pdfs = [file for file in files if file.name.lower().endswith(".pdf")]

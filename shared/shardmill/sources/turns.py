@@ -15,23 +15,39 @@ import orjson
 from shardmill.base.errors import Rejected, ShardmillError
 
 _ID = re.compile(r"(conversation|conv|chat|session|dialog|dialogue|thread)[_ ]?id|conversation")
+_CASE_ID = re.compile(
+    r"(ticket|case|call|interaction|transcript|conversation|dialog|dialogue|chat)[_ ]?(id|no|number)"
+)
 _SPEAKER = re.compile(r"role|from|(speaker|sender|author)([_ ]?(type|role))?")
 _TEXT = re.compile(r"content|value|text|message|utterance|body|message[_ ](text|content)")
 _ASKED = re.compile(r"question|prompt|query|input|user|human")
 _ANSWERED = re.compile(r"answer|response|completion|output|reply|assistant|bot")
-_SIDE = re.compile(r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model")
+_SIDE = re.compile(
+    r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model"
+    r"|tool|patient|doctor|therapist|student|tutor|teacher|caller|operator|visitor|support"
+)
 _POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn([_ ]?id)?|position|seq|sequence|order")
 _TIME = re.compile(r"timestamp|time|created([_ ]?at)?|sent[_ ]?at|ts")
-_PARENT = re.compile(r"parent(_?message)?_?id")
+_OF_A_TURN = ("role", "from", "name", "model", "tool_calls", "tool_call_id", "reasoning_content", "weight")
+MOST_TURNS, MOST_WITHOUT_SYSTEM = 1000, 40
+_PARENT = re.compile(r"parent(_?message)?_?(uu)?id")
 
 
 def _column(record: dict[str, Any], name: re.Pattern[str]) -> str | None:
     return next((key for key in record if name.fullmatch(key.strip().lower())), None)
 
 
+def _unwrapped(record: Any) -> Any:
+    """An agent's log has each turn under `message`, beside its session and time."""
+    turn = record.get("message") if isinstance(record, dict) else None
+    if not isinstance(turn, dict) or "role" not in turn:
+        return record
+    return {key: value for key, value in record.items() if key not in ("message", "type")} | turn
+
+
 def conversation_column(record: Any) -> str | None:
     """The column that names the conversation, if the record is plainly one turn or numbered exchange of a chat."""
-    if not isinstance(record, dict):
+    if not isinstance(record := _unwrapped(record), dict):
         return None
     if all(_column(record, name) for name in (_ASKED, _ANSWERED, _POSITION)) and "history" not in record:
         return _column(record, _ID) if isinstance(record[str(_column(record, _ASKED))], str) else None
@@ -39,7 +55,26 @@ def conversation_column(record: Any) -> str | None:
         return None
     speakers = (value for key, value in record.items() if _SPEAKER.fullmatch(key.strip().lower()))
     is_turn = any(_SIDE.fullmatch(str(speaker).strip().lower()) for speaker in speakers)
-    return _column(record, _ID) if is_turn else None
+    return _column(record, _ID) or _column(record, _CASE_ID) if is_turn else None
+
+
+def is_bare_turn(record: Any) -> bool:
+    """Whether it is a turn with no column that could name a conversation."""
+    return (
+        isinstance(record, dict)
+        and bool(_SIDE.fullmatch(str(record.get("role") or record.get("from"))))
+        and all(key in _OF_A_TURN or _TEXT.fullmatch(key) or _TIME.fullmatch(key) for key in record)
+    )
+
+
+def as_one_conversation(records: Iterable[Any]) -> bytes | None:
+    """None if the turns may be those of several: they are many, or a system prompt comes again."""
+    turns = list(itertools.islice(records, MOST_TURNS + 1))
+    if not 1 < len(turns) <= MOST_TURNS or not all(map(is_bare_turn, turns)):
+        return None
+    speakers = [turn.get("role") or turn.get("from") for turn in turns]
+    is_long = len(turns) > MOST_WITHOUT_SYSTEM and speakers[0] != "system"
+    return None if is_long or "system" in speakers[1:] else orjson.dumps({"messages": turns})
 
 
 def conversations(records: Iterable[Any], column: str, file: str) -> Iterator[bytes]:
@@ -55,7 +90,7 @@ def conversations(records: Iterable[Any], column: str, file: str) -> Iterator[by
 
 
 def _keyed(records: Iterable[Any], column: str, file: str) -> Iterator[tuple[str, bytes]]:
-    for number, record in enumerate(records, 1):
+    for number, record in enumerate(map(_unwrapped, records), 1):
         if isinstance(record, dict) and record.get(column) not in (None, ""):
             yield str(record[column]), orjson.dumps(record, default=str)
             continue

@@ -155,6 +155,7 @@ BUILT = {
     ),
     "chosen_json": ({"prompt": Q, "chosen": '[["Cork", "6"]]'}, PAIR.replace(A, '[["Cork", "6"]]'), ""),
     "aya": ({"inputs": Q, "targets": A, "language": "English"}, PAIR, "language"),
+    "counsel_chat": ({"Context": Q, "Response": A}, PAIR, ""),
     "a_users_handle": ({"user": "bo_1", "input": Q, "output": A}, PAIR, "user"),
     "medical_o1": ({"Question": Q, "Complex_CoT": "Moon.", "Response": A}, THOUGHT, ""),
     "med_qa": (
@@ -233,7 +234,6 @@ UNSURE = {
         {"context": [user(Q)], "response1": A, "response2": B},
         "--field prompt=context --field response=response1",
     ),
-    "counsel_chat": ({"Context": Q, "Response": A}, "--field prompt=Context --field response=Response"),
     "truthful_qa": (
         {"Question": Q, "Incorrect Answers": B, "Best_Answer": A},
         "--field prompt=Question --field response=Best_Answer",

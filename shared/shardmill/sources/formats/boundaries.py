@@ -10,6 +10,7 @@ import statistics
 from collections import Counter
 
 from shardmill.base.digests import bytes_digest
+from shardmill.base.errors import ShardmillError
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.decoding import Head, head_of, text_blocks
@@ -29,6 +30,11 @@ END_MARKERS = (
     *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|eos|>", "<|eod|>", "<|endofdoc|>"),
     *("</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>"),
 )
+
+_CHAT = re.compile(
+    r"(<s>|<bos>|<\|begin_of_text\|>)? ?(<\|(im_start|start_header_id|system|user)\|>|<start_of_turn>|\[INST\])"
+)
+_REPLY = re.compile(r"assistant|model|\[/INST\]")
 
 START_BYTES = 256
 BYTES_SEARCHED = 8 << 20  # for the first marker or line feed of what seems to be one text
@@ -82,6 +88,13 @@ def _detect(file: InputFile, reading: Reading, head: Head) -> str:
             found = found if b"\n" in more.strip() else CONTINUOUS
     if file.among == "articles" and head.whole:
         return "file"
+    if _CHAT.match(text.lstrip()) and file.among != "many" and not is_prose(file.name):
+        if all(_CHAT.match(line) and _REPLY.search(line) for line in lines if line):
+            return "line"
+        raise ShardmillError(
+            f"{file.name} has chat markers, and does not show where a conversation ends. Set the source's "
+            "`separator` to `blank_line`, `file` or a marker, or save each conversation as a line of JSON."
+        )
     # A lone text needs passages to have a validation split. One of many is better filtered and shuffled whole.
     fits = file.among in ("many", "articles") and not head.compression and file.size <= LARGEST_WHOLE
     return "file" if found == CONTINUOUS and (fits or (head.whole and file.among != "alone")) else found
@@ -112,6 +125,7 @@ _CHAPTER = re.compile(
     r"(\d+|[ivxlc]+|one|two)\b"
     r"|第.{1,6}[章回]|제 ?\d+ ?장)"
 )
+_SPEAKER = re.compile(r"(?:\W?\d[\d\W]*(?:[APap][Mm]\W+)?)?(?:<(\S{1,30})> |(\w[\w .'-]{0,30})(?:: |：))")
 WIDEST_WRAP, HEADING_CHARACTERS, LINES_OF_A_DOCUMENT = 132, 60, 100
 
 
@@ -125,13 +139,20 @@ def _by_layout(lines: list[str]) -> str:
     if _is_one_text(filled, blocks):
         return CONTINUOUS
     if len(blocks) == 1 or len(filled) > LINES_OF_A_DOCUMENT * len(blocks):  # a few stray blank lines
-        return "line"
+        return CONTINUOUS if _is_talk(filled) else "line"
     # Blocks of one line may be a book's paragraphs, and blocks that start alike are a play's speeches.
     bodies = [line for block in blocks for line in block[1:]]
     labels = Counter(block[0] for block in blocks if len(block[0]) < 30)
     speeches = 2 * sum(count for count in labels.values() if count > 1) > len(blocks)
     several = 2 * sum(len(block) > 1 for block in blocks) > len(blocks)
     return "blank_line" if several and not speeches and _share(bodies, _SENTENCE_END) >= 0.7 else CONTINUOUS
+
+
+def _is_talk(lines: list[str]) -> bool:
+    """Whether a few speakers take turns, as in a chat's export or an interview."""
+    speakers = Counter(found[1] or found[2] for line in lines if (found := _SPEAKER.match(line)))
+    again = [count for count in speakers.values() if count > 1]
+    return len(again) > 1 and sum(again) > 0.6 * len(lines)
 
 
 def _rule(lines: list[str], blocks: int) -> str | None:

@@ -30,6 +30,7 @@ _DESCRIPTION = re.compile(
     r"""(readme|licen[cs]e|copying|notice|changelog|citation|authors)(\.(md|txt|rst|cff))?
     | (dataset_infos?|dataset_dict|state|meta|metadata|manifest|config|generation_config)\.json
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json
+    | sample_?submission\.csv
     | (merges|vocab|requirements|checksums)\.txt | (md5|sha\d+)sums(\.txt)?
     | licen[cs]e[-_.](mit|apache|bsd|cc)[\w.-]*
     | _success | _(common_)?metadata | _(started|committed)_\d+ | .*\.(crc|md5|sha\d+|png|jpe?g|gif|svg|model)""",
@@ -121,12 +122,20 @@ _EXTRACT = "Extract its text into JSON Lines first"
 _MARKUP = {
     rb"<\?xml |<mediawiki ": f"XML, whose markup would be trained. {_EXTRACT}",
     rb"\{\\rtf1": "an RTF file, whose markup would be trained. Save it as plain text",
+    rb"-DOCSTART-|# (sent_id|newdoc|global\.columns)\b|1(\t[^\t\n ]+){9}\r?\n|__label__": (
+        f"annotated text, whose labels would be trained. {_EXTRACT}"
+    ),
+    rb"From \S+ +\w{3} \w{3} +\d|(Received|Return-Path|Delivered-To|MIME-Version|Message-ID): ": (
+        f"mail, whose headers and encoded parts would be trained. {_EXTRACT}"
+    ),
     rb"WEBVTT|\d+\r?\n[\d:,.]+ --> ": f"a subtitle file, whose times would be trained. {_EXTRACT}",
 }
 _TURNS = re.compile(
     rb'\[\s*\{\s*"(role|from)"|\[\s*\{\s*"(content|value)"\s*:\s*"(\\.|[^"\\])*"\s*,\s*"(role|from)"'
 )
-_LABELLED = re.compile(rb"\d+\t[^\t]+|[^\t]+\t\d+")  # a text with its id or class
+_CLASS = rb"(-?\d+|ham|spam|pos(itive)?|neg(ative)?|neutral)"
+_LABELLED = re.compile(rb"%b\t[^\t]+|[^\t]+\t%b" % (_CLASS, _CLASS))  # a text with its id or class
+_HEADER = re.compile(rb"(?i)(^|\t)(\w*_)?(id|label|title|document|sentence\d?|review|source|target)(\t|$)")
 _TEXT_COLUMN = re.compile(rb'(?i)(^|\t)"?(text|content|prompt|question|instruction)"?(\t|$)')
 
 
@@ -185,6 +194,8 @@ def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
             raise ShardmillError(f"{file.name} is {what}, {as_it_is}.")
     if is_xml(file.name):
         raise ShardmillError(f"{file.name} is XML, whose markup would be trained. {_EXTRACT}, {as_it_is}.")
+    if is_yaml(file.name):
+        raise ShardmillError(f"{file.name} is YAML. Save its records as JSON, {as_it_is}.")
     if named is None and (file.among == "records" or is_code(file.name) or b"\0" in head.text):
         raise ShardmillError(
             f"{file.name} is in no known format. Set the source's `format` (`text` is a document a line, "
@@ -195,6 +206,10 @@ def _plain_text(file: InputFile, head: Head, named: str | None) -> str:
 
 def is_xml(name: str) -> bool:
     return uncompressed_name(_last(name)).endswith(".xml")
+
+
+def is_yaml(name: str) -> bool:
+    return uncompressed_name(_last(name)).endswith((".yaml", ".yml"))
 
 
 def _is_json_lines(head: Head, named: str | None) -> bool:
@@ -228,7 +243,7 @@ def _disguised(file: InputFile, head: Head) -> str | None:
         and len({line.count(b"\t") for line in lines}) == 1
         and b"\t" in lines[0]
     ):
-        if all(_LABELLED.fullmatch(line) for line in lines):
+        if _HEADER.search(lines[0]) or all(_LABELLED.fullmatch(line) for line in lines):
             return "tsv"
         raise ShardmillError(
             f"{file.name} has columns that are split by tabs. Set `format: tsv` to pick among them, "

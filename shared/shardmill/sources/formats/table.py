@@ -66,11 +66,12 @@ class _Guess(NamedTuple):
     regular: float  # the share of later rows that are as wide
 
     @property
-    def rank(self) -> tuple[bool, bool, int, float]:
+    def rank(self) -> tuple[bool, bool, int, float, int]:
         table = len(self.header.cells) > 1 and self.regular >= 0.5
         # Under a wrong delimiter, a later row's text may hold a known name.
         early = -self.header.line if self.named else 0
-        return self.named, table, early, round(self.regular, 1) if table else -len(self.header.cells)
+        fit = round(self.regular, 1) if table else -len(self.header.cells)
+        return self.named, table, early, fit, -self.header.line if table else 0
 
 
 def find_dialect(name: str, head: Head, reading: Reading, usual: str) -> TableDialect:

@@ -19,6 +19,7 @@ from shardmill.sources.formats.detection import (
     is_page_asset,
     is_prose,
     is_xml,
+    is_yaml,
 )
 from shardmill.sources.listing import list_path
 from shardmill.sources.splits import split_of
@@ -115,6 +116,8 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
         return spec
     is_prose_alone = not known and 2 * len(code) < len(documents)
     if is_prose_alone or 2 * sum(is_xml(file.name) for file in code) > len(documents):
+        return spec
+    if len(documents) == 1 and is_yaml(documents[0].name):  # records, more likely than code
         return spec
     guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
     return spec.but(format="document")

@@ -1,0 +1,166 @@
+"""Files as people keep them go through `init` and a build, and train the right text. The samples are model-written."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from shardmill.base.errors import ShardmillError
+from shardmill.cli.app import make_app
+from tests.lanes.cases.shown import CONTROLS, TEMPLATE, decoded
+from tests.support import byte_tokenizer
+from tests.tokenizing.chat.talk import reply, system, user
+
+ASKED, SAID = ["Who keeps the lamp?", "When is it lit?"], ["Ann keeps it.", "It is lit at dusk."]
+ROWS = [{"question": asked, "answer": said} for asked, said in zip(ASKED, SAID, strict=True)]
+PAIRS = [f"[user]{asked}[assistant]«{said}»" for asked, said in zip(ASKED, SAID, strict=True)]
+TURNS = [[user(asked), reply(said)] for asked, said in zip(ASKED, SAID, strict=True)]
+
+
+@pytest.fixture
+def trained(project, shardmill):
+    """Takes each file's text, or its JSON value. Returns the lane as text."""
+    byte_tokenizer(project.folder / "tokenizer", CONTROLS, TEMPLATE)
+
+    def run(files):
+        (project.folder / "s").mkdir()
+        for name, data in files.items():
+            (project.folder / "s" / name).write_text(data if isinstance(data, str) else json.dumps(data))
+        shardmill("init", "s", "--tokenizer", "tokenizer", "--name", "demo", "--layout", "flat")
+        project.path = project.folder / "recipes/demo.yaml"
+        project.build()
+        return decoded(project, "s")
+
+    return run
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def has_just(text, documents):
+    return all(document in text for document in documents) and text.count("«") == "".join(documents).count(
+        "«"
+    )
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"question": dict(enumerate(ASKED)), "answer": dict(enumerate(SAID))},
+        {"question": ASKED, "answer": SAID},
+        {"columns": ["question", "answer"], "index": [0, 1], "data": [list(row.values()) for row in ROWS]},
+        {"version": "1.0", "data": ROWS},
+        {"faqs": ROWS},
+        {"PM101": ROWS[0], "PM102": ROWS[1]},
+    ],
+)
+def test_a_json_object_that_is_a_table_gives_its_rows(trained, table):
+    assert has_just(trained({"a.json": table}), PAIRS)
+
+
+def test_a_file_of_bare_turns_is_one_conversation(trained):
+    assert has_just(trained({"a.json": TURNS[0], "b.jsonl": lines(TURNS[1])}), PAIRS)
+
+
+@pytest.mark.parametrize("turns", [TURNS[0] * 21, [system("Be brief."), *TURNS[0]] * 2])
+def test_bare_turns_of_what_may_be_several_conversations_stop(project, turns):
+    project.jsonl("s.jsonl", turns)
+    project.recipe({"s": "s.jsonl"})
+    with pytest.raises(ShardmillError, match="one turn in each record"):
+        project.build()
+
+
+def test_a_help_desks_turns_are_gathered_by_ticket(trained):
+    rows = "".join(f"{n},customer,{ASKED[n]}\n{n},agent,{SAID[n]}\n" for n in range(2))
+    assert has_just(trained({"a.csv": "ticket_id,speaker,message\n" + rows}), PAIRS)
+
+
+def test_a_table_named_txt_is_known_by_its_header(trained):
+    text = trained({"a.txt": f"id\tdocument\tlabel\n7\t{SAID[0]}\t0\n8\t{SAID[1]}\t1\n"})
+    assert sorted(text.split("¶")) == ["", *SAID]
+
+
+def test_a_span_is_the_reply_and_its_passage_is_in_the_prompt(trained):
+    asked = {"context": "Old Ann keeps it.", "question": ASKED[0]}
+    records = [
+        asked | {"answers": {"text": ["Ann", "Old Ann"], "answer_start": [4, 0]}},
+        asked | {"answers": [{"text": "Old Ann", "answer_start": 0}]},
+        asked | {"answers": {"text": [], "answer_start": []}},
+    ]
+    prompt = f"[user]{ASKED[0]}\n\nOld Ann keeps it.[assistant]"
+    assert has_just(trained({"a.jsonl": lines(records)}), [f"{prompt}«Ann»", f"{prompt}«Old Ann»"])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda asked, said: {"prompt": asked, "response": said, "context": [1, 882, 7]},
+        lambda asked, said: {"inputs": {"question": asked}, "outputs": {"answer": said}},
+        lambda asked, said: {"inputs": {"messages": [user(asked)]}, "outputs": {"output": said}},
+        lambda asked, said: {"Context": asked, "Response": said},
+        lambda asked, said: {"user_message": asked, "bot_response": said, "response_time": 2},
+        lambda asked, said: {"Input": asked, "Expected Output": said},
+        lambda asked, said: {"soru": asked, "cevap": said},
+    ],
+)
+def test_a_pair_trains_just_its_two_texts(trained, record):
+    files = {"train.jsonl": lines(map(record, ASKED, SAID)), "sample_submission.csv": "id,response\n1,x\n"}
+    assert has_just(trained(files), PAIRS)
+
+
+def test_an_agents_log_has_its_turns_under_message(trained):
+    log = [{"type": turn["role"], "sessionId": n, "message": turn} for n in (1, 2) for turn in TURNS[n - 1]]
+    assert has_just(trained({"a.jsonl": lines(log)}), PAIRS)
+
+
+def test_squads_own_file_gives_its_questions(trained):
+    qas = [
+        {"question": ASKED[0], "answers": [{"text": "Ann", "answer_start": 0}]},
+        {"question": "Why?", "answers": []},
+    ]
+    text = trained(
+        {"a.json": {"data": [{"title": "Lamp", "paragraphs": [{"context": SAID[0], "qas": qas}]}]}}
+    )
+    assert has_just(text, [f"[user]{ASKED[0]}\n\n{SAID[0]}[assistant]«Ann»"])
+
+
+@pytest.mark.parametrize("label", ["12/03/2024, 10:01 - {}: ", "[10:01] <{}> ", "{}: "])
+def test_a_chats_export_is_one_text(trained, label):
+    chat = "".join(f"{label.format(who)}Lamp {n} is lit.\n" for n, who in enumerate(["Ana", "Luis"] * 3))
+    assert trained({"a.txt": chat}).count("¶") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.yaml", "- question: Who?\n  answer: Ann.\n", "is YAML"),
+        ("a.conllu", "# sent_id = 1\n1\tAnn\tAnn\tPROPN\t_\t_\t0\troot\t_\t_\n", "labels would be trained"),
+        ("a.mbox", "From ann@example.org Mon Jan  1 10:00:00 2024\n\nHello.\n", "is mail"),
+        (
+            "a.txt",
+            "<|im_start|>user\nWho?<|im_end|>\n<|im_start|>assistant\nAnn.<|im_end|>\n",
+            "where a conversation",
+        ),
+        (
+            "a.jsonl",
+            '{"content": "lamp, red", "summary": "A red lamp for any desk."}',
+            "`summary` beside `content`",
+        ),
+        ("a.txt", "__label__1 Ann keeps it.\n", "labels would be trained"),
+    ],
+)
+def test_init_stops_where_the_wrong_text_would_be_trained(project, trained, name, data, cause):
+    (project.folder / name).write_text(data)
+    run = CliRunner().invoke(make_app("init"), ["init", name, "--tokenizer", "tokenizer"])
+    assert cause in str(run.exception)
+
+
+def test_a_delimiter_that_fits_the_first_line_too_wins(trained):
+    rows = "".join(f"Salle {n};Elle est ouverte, chauffée, et la salle {n} est libre.\n" for n in range(5))
+    assert trained({"a.csv": "titre;contenu\n" + rows}).count("Elle est ouverte, chauffée, et") == 5
+
+
+def test_each_texts_own_json_is_its_metadata(trained):
+    files = {f"{n}.txt": f"Lamp {n} is lit." for n in range(3)} | {f"{n}.json": {"key": n} for n in range(3)}
+    assert sorted(trained(files).split("¶")) == ["", *(f"Lamp {n} is lit." for n in range(3))]
