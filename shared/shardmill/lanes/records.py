@@ -345,7 +345,7 @@ def _unnamed_text(name: str, records: list[Any], columns: list[str]) -> str:
     raise ShardmillError(
         f"{name} has no header row. Set `field` to one of {', '.join(prose or longest)}, or, for conversations, "
         f"`columns: {{prompt: {first}, response: {second}}}`. For `init`, those are `--field {longest[0]}` and "
-        f"`--field prompt={first} --field response={second}`."
+        f"`--field prompt={first} --field response={second}`. If it does have a header, set `header_row`."
     )
 
 
