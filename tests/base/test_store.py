@@ -37,7 +37,7 @@ def test_gc_takes_from_a_pack_only_what_is_dead(many):
     many.build()
     for number in range(100, 120):
         (many.folder / f"data/{number}.csv").unlink()
-    many.build()
+    many.build(allow_shrink=True)
     found = collect(many.settings().workspace)
     assert (found.freed["pieces"].count, found.kept["pieces"].count, found.freed["blobs"].count) == (
         20,

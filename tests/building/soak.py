@@ -77,7 +77,7 @@ class Scene:
         assert snapshot(self.project.out) in (self.before, self.after)
         outcome = self.project.build()
         assert snapshot(self.project.out) == self.after
-        assert [path.name for path in self.project.out.parent.iterdir()] == ["demo"]
+        assert {path.name for path in self.project.out.parent.iterdir()} == {"demo", ".demo.history"}
         return outcome
 
     def round(self, fault, moment):

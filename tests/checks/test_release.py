@@ -136,4 +136,4 @@ def test_a_faulty_writer_fails_the_build_and_leaves_the_previous_release(built, 
     outcome = build(load_recipe(built.path), built.settings())
     assert {finding.check for finding in outcome.verdict.failures()} == {"token_counts", "exclusions"}
     assert snapshot(built.out) == whole
-    assert [path.name for path in built.out.parent.iterdir()] == ["demo"]
+    assert {path.name for path in built.out.parent.iterdir()} == {"demo", ".demo.history"}

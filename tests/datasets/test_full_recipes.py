@@ -186,7 +186,9 @@ def test_zenyx(hub, rehearse):
     shapes = [np.load(shard)["ids"].shape for shard in fetched.glob("shard-*.npz")]
     assert sum(rows for rows, _ in shapes) == 75 and {width for _, width in shapes} == {2049}
     assert hub.repo("HuggingFaceTB/smoltalk").at("main").sha in (fetched / "manifest_sft.json").read_text()
-    assert snapshot(fetched) == snapshot(local)
+    # A recipe that has `ignore` or `where` stays behind, since those may name people.
+    differing = {name for name, _ in snapshot(fetched).items() ^ snapshot(local).items()}
+    assert differing == {"MANIFEST.sha256", "shardmill.recipe.json"}
 
 
 @pytest.mark.parametrize(("own", "opening"), [(CHATML, [IM_START, *b"user"]), (None, [*b"<|use"])])

@@ -122,7 +122,7 @@ class HubDestination(Destination):
     def last_seen(self) -> set[str]:
         seen, receipt = super().last_seen(), self.receipt.read()
         if receipt and not receipt.seen:  # it has only the commit
-            with contextlib.suppress(MissingRevision):
+            with contextlib.suppress(Missing, MissingRevision):
                 seen.add(self._digest_at(receipt.commit) or "")
         return seen
 
