@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import resource
 import time
 
@@ -73,6 +74,19 @@ def test_damaged_store_files_are_made_again(scenes, layout):
                 path, rng.randrange(size)
             )
     scene.require_recovery()
+
+
+def test_damaged_samples_are_made_again_and_not_left_unchecked(project):
+    project.recipe({"s": {"path": project.jsonl("s.jsonl", texts(90)), "piece_bytes": 2048}})
+    project.build()
+    release = snapshot(project.out)
+    shutil.rmtree(project.out)
+    for folder in project.folder.glob(".shardmill/*/releases"):
+        shutil.rmtree(folder)
+    for path in sorted(project.folder.glob(".shardmill/*/samples/*/*"))[:2]:
+        os.truncate(path, 20)
+    project.build()
+    assert snapshot(project.out) == release
 
 
 def test_an_input_that_changes_during_the_build_is_refused(project):

@@ -218,6 +218,12 @@ class Store:
             return None
         return orjson.loads(data[8:])
 
+    def sample(self, key: str) -> Any:
+        """A piece's sampled records. They are made with its tokens, so a piece that has lost them goes too."""
+        if (records := self.note(key, "samples")) is None:
+            raise self._damaged("pieces", key)
+        return records
+
     def packed(self, kind: str) -> dict[str, int]:
         """The keys of a kind that are in packs, and their sizes."""
         self.packs.refresh()
@@ -229,6 +235,7 @@ class Store:
         for key in [*(path.name for path in (self.root / "pieces").glob("*/[!.]*")), *self.packed("pieces")]:
             with contextlib.suppress(DamagedStore):
                 self.documents(key)
+                self.sample(key)
 
     def _damaged(self, kind: str, key: str) -> DamagedStore:
         self.discard(kind, key)

@@ -120,10 +120,9 @@ class ShardComparison:
         if not (job and pinned):  # damaged spans, which fail the shard's fingerprint
             return _Piece({}, {}, None)
         key = job.piece_key(pinned.digest)
-        records, head = dict(store.note(key, "samples") or ()), store.head(key)
-        if head is None:
+        if (head := store.head(key)) is None:
             return _Piece({}, {}, None)
-        account, table = head
+        records, (account, table) = dict(store.sample(key)), head
         accounted = frozenset([*account.unread, *self._sources.ignored[source], *job.options.where])
         expected = Expected(job, self._tokenizer.special, accounted, frozenset(account.flagged))
         lengths: dict[int, dict[int, int]] = {}
