@@ -1,5 +1,6 @@
 """What a release was last built from, kept in the store, so that any front can tell what is out of date."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from shardmill.api.recipes import OpenRecipe
 from shardmill.base.digests import digest
 from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import LOCK_FILE, Lock, PinnedTraining
 from shardmill.base.models import Model, Stored
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
@@ -34,6 +36,7 @@ class RecipeVersions(Model):
     lanes: dict[str, str] = {}
     shards: dict[str, str] = {}  # by set
     releases: dict[str, str] = {}
+    tokenizer: str = ""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -55,7 +58,7 @@ class RecipeVersions(Model):
             shards[name] = digest(version(*sets), mixed)[:12]
             terms = [recipe.sources[s].license for lane in spec.weights for s in recipe.sources_of(lane)]
             releases[name] = digest(shards[name], card, terms)[:12]
-        return cls(lanes=lanes, shards=shards, releases=releases)
+        return cls(lanes=lanes, shards=shards, releases=releases, tokenizer=version(recipe.tokenizer)[:12])
 
 
 def _calls(value: object) -> Iterator[Call]:
@@ -104,6 +107,7 @@ class BuildRecord(Stored):
     sources: dict[str, SourceSummary] = {}
     held_out: dict[str, SourceSummary] = {}
     lanes: dict[str, str] = {}  # changes when the lane's documents may
+    tokenizer: PinnedTraining | None = None
     changes: tuple[str, ...] = ()
 
     @classmethod
@@ -122,6 +126,7 @@ class BuildRecord(Stored):
             sources={name: SourceSummary.of(files) for name, files in inputs.files.items()},
             held_out={name: SourceSummary.of(files) for name, files in inputs.held_out.items()},
             lanes={lane: inputs.lane_digest(lane) for lane in listed},
+            tokenizer=inputs.trained,
         )
 
 
@@ -142,6 +147,9 @@ def last_build(recipe: Recipe, workspace: Workspace) -> LastBuild | None:
         return None
     if not record or record.digest != found:
         record = BuildRecord.bare(found, written)
+        with contextlib.suppress(ShardmillError):
+            if recipe.tokenizer.train and (pinned := Lock.read(folder / LOCK_FILE).tokenizer):
+                record = record.but(tokenizer=pinned.trained)
     return LastBuild(folder, index, record)
 
 
