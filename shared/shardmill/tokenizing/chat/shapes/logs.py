@@ -31,7 +31,7 @@ def from_body(cell: Node, reader: TurnReader) -> list[Message] | None:
 def is_response(value: object) -> bool:
     if not isinstance(value, dict):
         return False
-    is_message = value.get("role") == "assistant" and "stop_reason" in value
+    is_message = value.get("role") == "assistant" and not value.keys().isdisjoint(("content", "tool_calls"))
     return is_message or any(are_options(value.get(key)) for key in _OPTIONS_KEYS)
 
 
