@@ -46,6 +46,14 @@ PAIRED = (
         ("问题", "回答"),
     ),
     *(("質問", "回答"), ("질문", "답변"), ("سؤال", "جواب"), ("السؤال", "الجواب"), ("प्रश्न", "उत्तर")),
+    *(
+        ("السؤال", "الإجابة"),
+        ("سؤال", "إجابة"),
+        ("سوال", "جواب"),
+        ("سوال", "پاسخ"),
+        ("提问", "回答"),
+        ("질문", "대답"),
+    ),
     *(("soru", "cevap"), ("vraag", "antwoord"), ("pytanie", "odpowiedź"), ("otázka", "odpověď")),
     *(("fråga", "svar"), ("pertanyaan", "jawaban"), ("câu hỏi", "trả lời"), ("คำถาม", "คำตอบ")),
     *(
@@ -65,7 +73,8 @@ ASKS = re.compile(
 )
 ANSWERS = re.compile(
     r"((bot|chatbot|assistant|ai|agent|model|gpt|llm|expected|ideal|desired|target|gold|reference)[_ ]?)?"
-    r"(response|reply|answer|output|completion)([_ ]?text)?|(bot|assistant|ai|agent)[_ ]?(message|text|utterance)"
+    r"(response|reply|answer|output|completion|generation|generated)([_ ]?text)?"
+    r"|(bot|assistant|ai|agent)[_ ]?(message|text|utterance)"
 )
 LIKE_A_SIDE = re.compile(r"question|prompt|query|input|instruction|response|reply|answer|output|completion")
 NEEDS = ("prompt", "response")

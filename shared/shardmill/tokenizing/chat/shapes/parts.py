@@ -181,7 +181,7 @@ def _reasoning(part: Node, kind: str, content: Content) -> None:
     content.reasoning += reasoning_of(part.take(kind, *_TEXT_KEYS, "summary", filled=True))
 
 
-def _encrypted(part: Node, kind: str, content: Content) -> None:
+def _no_text(part: Node, kind: str, content: Content) -> None:
     """There is nothing to train on, and its keys stay unread."""
 
 
@@ -214,7 +214,7 @@ PARTS: dict[str, Callable[[Node, str, Content], None]] = {
         ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"), _text
     ),
     **dict.fromkeys(REASONING_KEYS + _BEDROCK_REASONING, _reasoning),
-    "redacted_thinking": _encrypted,
+    **dict.fromkeys(("redacted_thinking", "step-start"), _no_text),
     **dict.fromkeys(_CALLS, _call),
     **dict.fromkeys(_RESULTS, _result),
 }
