@@ -13,7 +13,7 @@ from shardmill.base.disk import write_whole
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
 from shardmill.base.history import WARNING
-from shardmill.building.partial import build_lane, build_shards, check_released_shards
+from shardmill.building.partial import build_lane, build_shards, build_tokenizer, check_released_shards
 from shardmill.building.release import recheck
 from shardmill.building.shrinking import Shrank
 from shardmill.building.state import current_check, record_check
@@ -123,13 +123,21 @@ def _view(step: Step, read: bool = True) -> View:
     return View(step.outline, Disk.read(step.recipe, step.settings.workspace) if read else Disk())
 
 
+def _tokenizer(step: Step) -> Done:
+    versions, started = RecipeVersions.of(step.recipe), time.time()
+    inputs = build_tokenizer(step.recipe, step.settings, step.progress)
+    view = _view(step)
+    view.ahead += view.inputs(BuildRecord.of(inputs, versions, started))
+    return Done(view)
+
+
 def _lane(step: Step) -> Done:
     name, target = step.node.name, step.recipe.target(step.node.name)
     step.progress.stage(f"Tokenizing {target}")
     versions, started = RecipeVersions.of(step.recipe), time.time()
     inputs, account = build_lane(step.recipe, name, step.settings, step.progress)
     view, made = _view(step), BuildRecord.of(inputs, versions, started)
-    view.ahead += [*view.sources(made), *view.lanes(made, {target: account, name: account})]
+    view.ahead += [*view.inputs(made), *view.lanes(made, {target: account, name: account})]
     return Done(view)
 
 
@@ -157,7 +165,7 @@ def _shards(step: Step) -> Done:
     absent = dict.fromkeys(lane for record in sets for lane in record.spec.weights)
     accounts = absent | {name: lane.account for record in sets for name, lane in record.lanes.items()}
     view.ahead += [
-        *view.sources(made),
+        *view.inputs(made),
         *view.lanes(made, accounts),
         *view.shards(made, node.name, built.shards),
     ]
@@ -272,6 +280,7 @@ def _partitions(step: Step) -> Sequence[str]:
 
 
 MATERIALIZE: dict[str, Callable[[Step], Done]] = {
+    "tokenizer": _tokenizer,
     "lane": _lane,
     "shards": _shards,
     "release": _release,

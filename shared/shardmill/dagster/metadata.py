@@ -11,6 +11,7 @@ import dagster as dg
 from shardmill.api.history import LastBuild, SourceSummary
 from shardmill.base.display import listed, plain, printable, reasons, table
 from shardmill.base.history import WARNING
+from shardmill.base.lock import PinnedTraining
 from shardmill.lanes.account import LaneAccount
 from shardmill.layouts import layout_of
 from shardmill.release.findings import Finding, shard_name
@@ -69,6 +70,11 @@ def source(summary: SourceSummary) -> Entries:
     listing = summary.first and Md(table(["File", "Size"], summary.first))
     commits = ", ".join(summary.commits)
     return _present({"files": summary.files, "size": summary.size, "commit": commits, "listing": listing})
+
+
+def tokenizer(trained: PinnedTraining) -> Entries:
+    sample = Md(table(["Lane", "Bytes"], [(name, size) for name, size in trained.lanes.items() if size]))
+    return {"vocabulary": trained.vocab_size, "sha256": trained.sha256, "sample": sample}
 
 
 def lane(account: LaneAccount | None) -> Entries:

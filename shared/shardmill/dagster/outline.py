@@ -20,12 +20,13 @@ from shardmill.recipe.source import SourceSpec
 from shardmill.release.findings import CHECKS
 from shardmill.sources.listing import describe_source
 
-Role = Literal["source", "held_out", "lane", "shards", "release", "hub"]
+Role = Literal["source", "held_out", "tokenizer", "lane", "shards", "release", "hub"]
 Deps = Mapping[str, Sequence[dg.AssetKey]]  # the user's assets, by the source or held-out text that they make
 JOBS = ("refresh", "publish", "check")
 _KEYS = {
     "source": "source_{}",
     "held_out": "held_out_{}",
+    "tokenizer": "tokenizer",
     "lane": "lane_{}",
     "shards": "{}_shards",
     "hub": "hub",
@@ -115,6 +116,7 @@ class _Nodes:
         return (
             *(self._source("source", name, spec) for name, spec in recipe.sources.items()),
             *(self._source("held_out", name, spec) for name, spec in recipe.held_out.items()),
+            *([self._tokenizer()] if recipe.tokenizer.train else []),
             *map(self._lane, sorted(recipe.lanes, key=lambda lane: bool(recipe.lanes[lane].link))),
             *(node(name) for name in recipe.sets for node in (self._shards, self._release)),
             self._hub(),
@@ -141,6 +143,19 @@ class _Nodes:
             role, name, self._upstream([name]), description=plain(about), kinds=[kind], observed=True
         )
 
+    def _tokenizer(self) -> Node:
+        recipe, lanes = self._recipe, self._recipe.tokenizer_lanes
+        parents = [self._key("source", source) for lane in lanes for source in recipe.lanes[lane].source]
+        parents += [self._key("held_out", held) for lane in lanes for held in recipe.held_out_of(lane)]
+        return self._node(
+            "tokenizer",
+            "",
+            [*parents, *self._upstream(self._deps)],
+            description=plain(f"Trained once, on a sample of {', '.join(lanes)}. A refresh keeps it."),
+            kinds=["python"],
+            version=self._versions.tokenizer,
+        )
+
     def _lane(self, name: str) -> Node:
         recipe, spec = self._recipe, self._recipe.lanes[name]
         if spec.link:
@@ -151,6 +166,7 @@ class _Nodes:
             made += f" Its validation is {spec.validation}." if spec.validation else ""
             parents = [self._key("source", source) for source in recipe.sources_of(name)]
             parents += [self._key("held_out", held) for held in recipe.held_out_of(name)]
+            parents += [self._key("tokenizer")] if recipe.tokenizer.train else []
             parents += self._upstream([*recipe.sources_of(name), *recipe.held_out])
         withheld = recipe.withheld(name)
         description = plain(f"{made} Never published: {withheld}" if withheld else made)

@@ -136,6 +136,7 @@ class Reconciler:
         known = {
             "source": {name: source.version for name, source in made.sources.items()},
             "held_out": {name: source.version for name, source in made.held_out.items()},
+            "tokenizer": {"": made.tokenizer.sha256} if made.tokenizer else {},
             "lane": {node.name: UNKNOWN for node in outline.every("lane")} | made.lanes,
             "shards": {node.name: "partitioned" for node in outline.every("shards")},
             "release": {node.name: made.digest for node in outline.every("release")},

@@ -132,7 +132,7 @@ class View:
         if not (released := self.disk.released):
             return
         made, sets = released.record, released.index.sets
-        yield from self.sources(made)
+        yield from self.inputs(made)
         used = {lane for record in sets.values() for lane in (*record.lanes, *record.spec.weights)}
         yield from self.lanes(made, dict.fromkeys(used))
         for name, record in sets.items():
@@ -143,7 +143,11 @@ class View:
                 show = functools.partial(metadata.release, released, node.name, self.disk.log)
                 yield Page(node, made, made.recipe.releases.get(node.name), made.digest, shown, show)
 
-    def sources(self, made: BuildRecord) -> Iterator[Page]:
+    def inputs(self, made: BuildRecord) -> Iterator[Page]:
+        """What the lanes are made from."""
+        if made.tokenizer and (trained := self.outline.find("tokenizer")):
+            show = functools.partial(metadata.tokenizer, made.tokenizer)
+            yield Page(trained, made, made.recipe.tokenizer, made.tokenizer.sha256, "", show)
         for node in self.outline.nodes:
             if (
                 source := {"source": made.sources, "held_out": made.held_out}.get(node.role, {}).get(
