@@ -175,20 +175,17 @@ def main() -> None:
         )
         write = [python, SCRIPT, name, release / "flat/text.u32", "--write", folder / "bucket" / name]
         timed(write, folder, **server.environment)
-        for workers in (0, 2):
-            try:
-                row(
-                    f"{name}, {workers} workers",
-                    read(server, python, name, f"s3://bucket/{name}", workers=workers),
-                )
-            except SystemExit as failure:
-                print(f"| {name}, {workers} workers | Failed | | |")
-                print(failure, file=sys.stderr)
-    print(f"\nFour machines, a global batch of {GLOBAL_BATCH}, each cache a quarter of the set:\n")
+        # With two workers, Mosaic 0.13 failed here on a shard that it found too short, and once hung.
+        for workers in (0,) if name == "mosaic" else (0, 2):
+            row(
+                f"{name}, {workers} workers",
+                read(server, python, name, f"s3://bucket/{name}", workers=workers),
+            )
+    print(f"\nFour machines, a global batch of {GLOBAL_BATCH}:\n")
     for name in ("flat", "packed"):
         size = sum(path.stat().st_size for path in (release / name).rglob("*.*"))
         # A small set's share is all open at once, so a quarter would be refused.
-        limit = size // 4 if options.megabytes >= 1000 else size
+        limit = size // 4 if options.megabytes >= 1000 else 2 * size
         keys = {"set": name, "world_size": 4, "batch_size": GLOBAL_BATCH // 4, "cache_limit": limit}
         total = sum(read(server, ours, "shardmill", url, rank=rank, **keys)["bytes"] for rank in range(4))
         print(
