@@ -42,7 +42,8 @@ _ASKING = re.compile(
 _COMMENTARY = re.compile(
     r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
     r"|rejected|reference|gold|truth|original|orig|raw|seed|translated|translation|en|english|answer|solution|output"
-    r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge)s?"
+    r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge"
+    r"|aliase|normalized)s?"
 )
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.

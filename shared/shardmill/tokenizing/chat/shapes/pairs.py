@@ -63,13 +63,13 @@ PAIRED = (
         ("問題", "答案"),
         ("問題", "回答"),
     ),
-    *(("context", "response"), ("message", "response"), ("message", "reply"), ("customer", "agent")),
+    *(("context", "response"), ("customer", "agent")),
     *(("patient", "doctor"), ("student", "tutor"), ("user_prompt", "response")),
 )
 # So do these, if no other column is named like either side.
 ASKS = re.compile(
     r"((user|human|customer)[_ ]?)?(question|prompt|query|input|instruction)([_ ]?text)?"
-    r"|(user|human|customer)([_ ]?(message|text|utterance))?"
+    r"|(user|human|customer)([_ ]?(message|text|utterance))?|message"
 )
 ANSWERS = re.compile(
     r"((bot|chatbot|assistant|ai|agent|model|gpt|llm|expected|ideal|desired|target|gold|reference)[_ ]?)?"

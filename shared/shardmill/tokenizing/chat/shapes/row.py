@@ -71,6 +71,13 @@ class Row:
             return self.reader.messages(cell.item([value]))
         if logged := logs.from_body(cell, self.reader):
             return logged
+        if isinstance(value, dict) and folded(cell.path) in ("answer", "answers"):
+            if {"aliases", "value"} <= value.keys():  # TriviaQA's
+                return self.side(role, cell.at("value"))
+            if "answer_start" in value and "text" not in value:
+                raise Rejected(
+                    "bad_turn", f"`{cell.path}` holds spans of a passage; choose one in a `transform`"
+                )
         # Under `answer`, a list has the answers that would each be accepted, and `text` has an extracted one.
         if is_data(value) and not (
             folded(cell.path) == "answer" and (are_passages(value) or "text" in value)
