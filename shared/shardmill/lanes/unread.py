@@ -45,6 +45,7 @@ _COMMENTARY = re.compile(
     r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge"
     r"|aliase|normalized)s?"
 )
+_CITED = ("references", "sources", "citations")  # what a reply rests on, if it cites them by number
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")
@@ -158,7 +159,8 @@ class UnreadCounter:
             return (
                 name in LOSS_FLAGS if on_turn and not said else bool(said) if on_turn else said == "unclear"
             )
-        role = _role_of(name)
+        is_cited = name in _CITED and re.search(r"\[\d+\]", read.messages[-1]["content"])
+        role = "grounding" if is_cited else _role_of(name)
         if not role or isinstance(value, int | float):
             return False
         if role != "grounding" and (in_turn or not is_pair or (role == "unknown" and not self._guesses)):
@@ -171,7 +173,7 @@ class UnreadCounter:
 @lru_cache(4096)
 def _is_idle(name: str) -> bool:
     """Whether no value of such a column raises a question."""
-    return "." not in name and not verdict_kind(name) and not _role_of(name)
+    return "." not in name and name not in _CITED and not verdict_kind(name) and not _role_of(name)
 
 
 @lru_cache(4096)

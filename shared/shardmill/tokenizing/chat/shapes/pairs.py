@@ -150,6 +150,11 @@ def prompt_of(row: Row) -> list[Message]:
     """Replies in `history` are trained. Those inside the prompt are not."""
     history = _history(row, row.take("history").parsed()) if "history" in row.places else []
     cell = row.take("prompt").parsed() if _is_prompt_as_json(row) else row.take("prompt")
+    if (
+        isinstance(cell.value, dict) and {"stem", "choices"} <= cell.value.keys()
+    ):  # as AI2's own files have it
+        row.context = (*row.context, (*row.places["prompt"], "choices"))
+        cell = cell.at("stem")
     messages = untrained(row.side("user", cell))
     text = messages[-1]["content"]
     if (

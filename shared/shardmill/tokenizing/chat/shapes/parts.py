@@ -40,6 +40,9 @@ def content_of(node: Node, null_filled: bool = False) -> Content:
         return Content(node.value or "")
     if isinstance(node.value, int | float):
         return Content(json.dumps(node.value))
+    match node.value:
+        case [[str(only)]]:  # Qianfan's
+            return Content(only)
     if is_data(node.value) and not any(map(_has_text_or_type, node.items())):
         return Content(as_json(node.value))
     content = Content(null_filled=null_filled)

@@ -20,7 +20,7 @@ from shardmill.tokenizing.chat.shapes.parts import (
 _CALL = "call"  # ShareGPT gives a tool call a speaker of its own
 SPEAKERS = {
     "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
+    "user": ("user", "human", "prompter", "end-user"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai"),
     "tool": (
         "tool",
@@ -37,7 +37,7 @@ _ROLES = {name: role for role, names in SPEAKERS.items() for name in names}
 _ROLE_KEYS = ("role", "from", "speaker")
 # These have other uses too, so they name a speaker only if it is a known one. LangChain's is `type`.
 _WEAK_ROLE_KEYS = ("author", "sender", "type")
-_CONTENT_KEYS = ("content", "value", "text", "message", "parts", "refusal")
+_CONTENT_KEYS = ("content", "value", "text", "message", "parts", "refusal", "utterance")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 # Each flag, and the value with which it says that the turn is trained.
 LOSS_FLAGS = {"masked": False} | dict.fromkeys(
