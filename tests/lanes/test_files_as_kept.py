@@ -52,6 +52,7 @@ def has_just(text, documents):
         {"columns": ["question", "answer"], "index": [0, 1], "data": [list(row.values()) for row in ROWS]},
         {"version": "1.0", "data": ROWS},
         {"faqs": ROWS},
+        {"train": ROWS, "test": [{"question": "Why?", "answer": "For ships."}]},
         {"PM101": ROWS[0], "PM102": ROWS[1]},
     ],
 )
@@ -101,6 +102,7 @@ def test_a_span_is_the_reply_and_its_passage_is_in_the_prompt(trained):
         lambda asked, said: {"Context": asked, "Response": said},
         lambda asked, said: {"user_message": asked, "bot_response": said, "response_time": 2},
         lambda asked, said: {"Input": asked, "Expected Output": said},
+        lambda asked, said: {"input": json.dumps([user(asked)]), "output": json.dumps(reply(said))},
         lambda asked, said: {"soru": asked, "cevap": said},
     ],
 )
@@ -136,6 +138,8 @@ def test_a_chats_export_is_one_text(trained, label):
     [
         ("a.yaml", "- question: Who?\n  answer: Ann.\n", "is YAML"),
         ("a.conllu", "# sent_id = 1\n1\tAnn\tAnn\tPROPN\t_\t_\t0\troot\t_\t_\n", "labels would be trained"),
+        ("a.json", json.dumps({"about": ["Lamps."], "cases": ROWS}), "`records_at: cases`"),
+        ("a.ipynb", '{"cells": []}', "has notebooks"),
         ("a.mbox", "From ann@example.org Mon Jan  1 10:00:00 2024\n\nHello.\n", "is mail"),
         (
             "a.txt",
@@ -164,3 +168,13 @@ def test_a_delimiter_that_fits_the_first_line_too_wins(trained):
 def test_each_texts_own_json_is_its_metadata(trained):
     files = {f"{n}.txt": f"Lamp {n} is lit." for n in range(3)} | {f"{n}.json": {"key": n} for n in range(3)}
     assert sorted(trained(files).split("¶")) == ["", *(f"Lamp {n} is lit." for n in range(3))]
+
+
+def test_a_catalog_beside_texts_is_left_out(trained):
+    files = {"a.txt": SAID[0], "b.txt": SAID[1], "metadata.csv": "file,author\na.txt,Bo\n"}
+    assert sorted(trained(files).split("¶")) == ["", *SAID]
+
+
+def test_notebooks_among_code_are_left_out(trained):
+    text = trained({"a.py": "a = 1", "b.py": "b = 2", "c.ipynb": {"cells": []}})
+    assert sorted(text.split("¶")) == ["", "a = 1", "b = 2"]

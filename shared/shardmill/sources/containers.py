@@ -1,7 +1,10 @@
 """A JSON file whose one object is a whole table: as pandas saves it, keyed by id, or a list under a usual name."""
 
 import re
+from itertools import chain
 from typing import Any
+
+from shardmill.sources.splits import split_named
 
 # No name that one document or conversation may give to its parts, such as `paragraphs` or `log`.
 _LIST = re.compile(
@@ -19,6 +22,13 @@ def records_in(table: Any) -> list[Any] | None:
     names, values = list(table), list(table.values())
     if table.keys() - {"index"} == {"columns", "data"} and _all(list, values) and _all(list, table["data"]):
         return _rows(table["columns"], table["data"])
+    if (
+        "train" in names
+        and all(map(split_named, names))
+        and _all(list, values)
+        and _all(dict, list(chain(*values)))
+    ):
+        return [{"split": name} | record for name in names for record in table[name]]
     lists = [name for name in names if isinstance(table[name], list)]
     if len(lists) == 1 and _LIST.fullmatch(lists[0].lower()) and _all(dict, listed := table[lists[0]]):
         is_table = _OF_A_RECORD.isdisjoint(names) and _OF_A_TURN.isdisjoint(listed[0])

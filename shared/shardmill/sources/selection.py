@@ -164,6 +164,14 @@ def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
     plain = {file.name.removesuffix(".txt") for file in files if file.name.endswith(".txt")}
     if len(records) > 2 and all(file.name.removesuffix(".json") in plain for file in records):
         return {file.name for file in records}  # each text's metadata, as WebDataset keeps it
+    if (
+        records
+        and len(plain) > len(records)
+        and all(_CATALOG.fullmatch(file.name.lower()) for file in records)
+    ):
+        return {file.name for file in records} | _beside_the_data(
+            [f for f in files if f not in records], spec
+        )
     data = records or [file for file in files if format_by_name(file.name) or is_prose(file.name)]
     stems = {file.name.rpartition(".")[0] for file in data}
     pdfs = [file for file in files if file.name.lower().endswith(".pdf")]
@@ -174,6 +182,7 @@ def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
     return {file.name for file in extracted + others * is_minor}
 
 
+_CATALOG = re.compile(r"(.*[/_])?(metadata|index|catalog(ue)?|manifest|labels)\.(csv|tsv|jsonl?)")
 MANY_FILES, LONGEST_ARTICLE = 20, 64 << 10
 _PART = re.compile(r"(?<![a-z])(part|shard|chunk|split|corpus|lines|sentences)(?![a-z])|\d-of-\d")
 

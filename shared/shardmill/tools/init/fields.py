@@ -82,12 +82,20 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
     chats = [column for column in usable if _is_chat(records, column)]
     if len(chats) > 1:
         raise _unsure(file, f"has conversations in {_named(chats)}", list(map(_option, chats)))
+    if chats and len(records) == 1 and _are_pairs(cells[chats[0]][0]):
+        what = f"has one list of pairs, in `{chats[0]}`. If each is a record, set `records_at: {chats[0]}`"
+        raise _unsure(file, what, [f"{_option(chats[0])}, if they are one conversation"])
     if chats:
         return _conversation_in(records, chats[0])
     usual = [column for column in usable if folded(column) in TEXT_FIELDS and _are_texts(usable[column])]
     if not has_text and (chat := _unreadable_chat(file, usable, strict=not usual)):
         return chat
     return _text(file, usable, usual, list(cells))
+
+
+def _are_pairs(value: Any) -> bool:
+    are_objects = isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict)
+    return are_objects and not TurnReader(Columns()).are_turns(value)
 
 
 def _if_contested(file: str, records: list[Any], cells: dict[str, list[Any]]) -> Choice | None:

@@ -119,6 +119,14 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
         return spec
     if len(documents) == 1 and is_yaml(documents[0].name):  # records, more likely than code
         return spec
+    if notebooks := sum(file.name.endswith(".ipynb") for file in documents):
+        if 2 * notebooks > len(documents):
+            raise ShardmillError(
+                f"`{name}` has notebooks, whose JSON and images would be trained. Convert them with "
+                "`jupyter nbconvert --to markdown`, or give `--format document` to train on them as they are."
+            )
+        spec = spec.but(ignore=(*spec.ignore, "*.ipynb"))
+        guesses.append(f"`{name}` leaves out its notebooks, whose JSON and images would be trained.")
     guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
     return spec.but(format="document")
 
