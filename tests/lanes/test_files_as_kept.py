@@ -52,6 +52,7 @@ def has_just(text, documents):
         {"columns": ["question", "answer"], "index": [0, 1], "data": [list(row.values()) for row in ROWS]},
         {"version": "1.0", "data": ROWS},
         {"faqs": ROWS},
+        {"conversations": [{"id": n, "messages": TURNS[n]} for n in range(2)]},
         {"train": ROWS, "test": [{"question": "Why?", "answer": "For ships."}]},
         {"PM101": ROWS[0], "PM102": ROWS[1]},
     ],
@@ -103,6 +104,11 @@ def test_a_span_is_the_reply_and_its_passage_is_in_the_prompt(trained):
         lambda asked, said: {"user_message": asked, "bot_response": said, "response_time": 2},
         lambda asked, said: {"Input": asked, "Expected Output": said},
         lambda asked, said: {"input": json.dumps([user(asked)]), "output": json.dumps(reply(said))},
+        lambda asked, said: {"instruction": asked, "generation": said},
+        lambda asked, said: [
+            user(asked),
+            {"role": "assistant", "parts": [{"type": "step-start"}, {"type": "text", "text": said}]},
+        ],
         lambda asked, said: {"soru": asked, "cevap": said},
     ],
 )
@@ -140,6 +146,11 @@ def test_a_chats_export_is_one_text(trained, label):
         ("a.conllu", "# sent_id = 1\n1\tAnn\tAnn\tPROPN\t_\t_\t0\troot\t_\t_\n", "labels would be trained"),
         ("a.json", json.dumps({"about": ["Lamps."], "cases": ROWS}), "`records_at: cases`"),
         ("a.ipynb", '{"cells": []}', "has notebooks"),
+        (
+            "a.jsonl",
+            json.dumps({"input": ASKED[0], "content": "Old Ann keeps the lamp."}),
+            "may be its reply",
+        ),
         ("a.mbox", "From ann@example.org Mon Jan  1 10:00:00 2024\n\nHello.\n", "is mail"),
         (
             "a.txt",
@@ -178,3 +189,17 @@ def test_a_catalog_beside_texts_is_left_out(trained):
 def test_notebooks_among_code_are_left_out(trained):
     text = trained({"a.py": "a = 1", "b.py": "b = 2", "c.ipynb": {"cells": []}})
     assert sorted(text.split("¶")) == ["", "a = 1", "b = 2"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jl"])
+def test_pairs_of_strings_beside_a_text_are_no_conversation(trained, name):
+    pages = [{"content": said, "image_urls": [["https://example.org/a.png", "A lamp"]]} for said in SAID]
+    assert sorted(trained({name: lines(pages)}).split("¶")) == ["", *SAID]
+
+
+@pytest.mark.parametrize("heading", ["§ {} Lamps", "Article {}"])
+def test_a_laws_sections_are_one_text(trained, heading):
+    law = "\n\n".join(
+        f"{heading.format(n)}\nLamp {n} is lit at dusk.\nIt is kept clean." for n in range(1, 6)
+    )
+    assert trained({"a.txt": law}).count("¶") == 1

@@ -113,6 +113,7 @@ RECORDS_SEEN, ENOUGH, BROKEN_SEEN = 200, 10, 10_000
 HEAD_BYTES = 256 << 10
 # Beside a `text`, these make it a prompt.
 _REPLIES = (*COLUMNS["response"], "code", "sql", "target")
+_PROMPTS = ("instruction", "prompt", "question", "input")  # beside a `content`, these may make it a reply
 
 
 def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store) -> Job:
@@ -305,6 +306,12 @@ def _text_field(name: str, records: list[Any], field: str | None, reading: Readi
         if len(twins) > 1 and found[0] not in twins:
             raise ShardmillError(f"{name} has both {twins[0]!r} and {twins[1]!r}. Set `field` to one.")
     for column in () if field else columns:
+        if found[0] != "text" and folded(column) in _PROMPTS and _lies_beside(records, column, found[0]):
+            raise ShardmillError(
+                f"{name} has `{column}` beside `{found[0]}`, which may be its reply. Set `field: {found[0]}` for the "
+                f"text alone, or `columns: {{prompt: {column}, response: {found[0]}}}` for a conversation. For "
+                f"`init`, those are `--field {found[0]}` and `--field prompt={column} --field response={found[0]}`."
+            )
         is_reply = folded(column) in _REPLIES or _outweighs(records, column, found[0])
         if is_reply and _lies_beside(records, column, found[0]):
             raise ShardmillError(
@@ -329,7 +336,7 @@ def _lies_beside(records: list[Any], column: str, field: str) -> bool:
     words = 1 if folded(column) in COLUMNS["response"] else 2
     cells = [(value_at(record, column), str(value_at(record, field))) for record in records]
     own = [
-        isinstance(cell, str) and len(cell.split()) >= words and cell.strip() not in text
+        isinstance(cell, str) and (len(cell.split()) >= words or is_prose(cell)) and cell.strip() not in text
         for cell, text in cells
     ]
     return 2 * sum(own) >= len(records)

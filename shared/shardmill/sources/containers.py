@@ -6,11 +6,12 @@ from typing import Any
 
 from shardmill.sources.splits import split_named
 
-# No name that one document or conversation may give to its parts, such as `paragraphs` or `log`.
+# No name that one document may give to its parts, such as `paragraphs`.
 _LIST = re.compile(
     r"(\w+_)?(data|dataset|train|row|record|example|instance|item|entrie|result|sample|faq|qa|qna|pair|question"
-    r"|article|post|document|review|storie|poem|quote|recipe)s?(_list)?"
+    r"|article|post|document|review|storie|poem|quote|recipe|conversation|chat|dialog|dialogue|session|thread|ticket)s?(_list)?"
 )
+_TALK = re.compile("conversation|chat|dialog|session|thread|ticket")
 _OF_A_RECORD = {"text", "content", "body", "context", "messages", "prompt", "question", "instruction"}
 _OF_A_TURN = {"role", "from", "speaker"}
 
@@ -32,6 +33,10 @@ def records_in(table: Any) -> list[Any] | None:
     lists = [name for name in names if isinstance(table[name], list)]
     if len(lists) == 1 and _LIST.fullmatch(lists[0].lower()) and _all(dict, listed := table[lists[0]]):
         is_table = _OF_A_RECORD.isdisjoint(names) and _OF_A_TURN.isdisjoint(listed[0])
+        if _TALK.search(lists[0].lower()):  # or else it is one conversation's turns
+            is_table &= any(
+                isinstance(listed[0].get(key), list) for key in ("messages", "turns", "conversation")
+            )
         return _questions_in(listed) or listed if is_table else None
     if _all(list, values) and len(values[0]) > 1 and all(_all(str | int | float | None, v) for v in values):
         return _rows(names, list(zip(*values, strict=True))) if len(set(map(len, values))) == 1 else None

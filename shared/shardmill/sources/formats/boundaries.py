@@ -121,9 +121,10 @@ _SENTENCE_END = re.compile(r"[.!?…。！？។៕؟۔।॥።։][\"'”’“
 _SENTENCE_WITHIN = re.compile(r"[.!?។؟۔।] |[。！？]")
 _CLAUSE_END = tuple(",;:—，、；：،")
 _CHAPTER = re.compile(
-    r"(?i)\W{0,4}((chapter|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|rozdział|глава|act|scene) "
+    r"(?i)\W{0,4}((chapter|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|rozdział|глава|act|scene"
+    r"|article|artikel|art[ií]culo|статья) "
     r"(\d+|[ivxlc]+|one|two)\b"
-    r"|第.{1,6}[章回]|제 ?\d+ ?장)"
+    r"|(?<=§) ?\d+|第.{1,6}[章回条]|제 ?\d+ ?장)"
 )
 _SPEAKER = re.compile(r"(?:\W?\d[\d\W]*(?:[APap][Mm]\W+)?)?(?:<(\S{1,30})> |(\w[\w .'-]{0,30})(?:: |：))")
 WIDEST_WRAP, HEADING_CHARACTERS, LINES_OF_A_DOCUMENT = 132, 60, 100

@@ -79,7 +79,9 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
         ]
         return _conversation_in(records, named[0]) if named else Choice(beside_text=True)
     usable = {column: values for column, values in cells.items() if not _NEVER_TEXT.fullmatch(folded(column))}
+    usual = [column for column in usable if folded(column) in TEXT_FIELDS and _are_texts(usable[column])]
     chats = [column for column in usable if _is_chat(records, column)]
+    chats = [column for column in chats if not (usual and _has_no_speakers(column, usable[column]))]
     if len(chats) > 1:
         raise _unsure(file, f"has conversations in {_named(chats)}", list(map(_option, chats)))
     if chats and len(records) == 1 and _are_pairs(cells[chats[0]][0]):
@@ -87,10 +89,20 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
         raise _unsure(file, what, [f"{_option(chats[0])}, if they are one conversation"])
     if chats:
         return _conversation_in(records, chats[0])
-    usual = [column for column in usable if folded(column) in TEXT_FIELDS and _are_texts(usable[column])]
     if not has_text and (chat := _unreadable_chat(file, usable, strict=not usual)):
         return chat
     return _text(file, usable, usual, list(cells))
+
+
+def _has_no_speakers(column: str, values: list[Any]) -> bool:
+    """Pairs of strings may be anything, such as RefinedWeb's image links and their captions."""
+    first = next(filter(None, map(parsed, values)), None)
+    are_lists = isinstance(first, list) and isinstance(first[0], list)
+    return (
+        are_lists
+        and folded(column) not in COLUMNS["messages"]
+        and not _is_speaker(first[0][0] if first[0] else "")
+    )
 
 
 def _are_pairs(value: Any) -> bool:

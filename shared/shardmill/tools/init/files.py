@@ -12,6 +12,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
+from shardmill.sources.formats.decoding import head_of
 from shardmill.sources.formats.detection import (
     format_by_name,
     is_code,
@@ -117,6 +118,8 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
     is_prose_alone = not known and 2 * len(code) < len(documents)
     if is_prose_alone or 2 * sum(is_xml(file.name) for file in code) > len(documents):
         return spec
+    if code and ".jl" in code[0].name and head_of(code[0], spec.reading).text.startswith(b'{"'):
+        return spec  # Scrapy's JSON Lines, and not Julia
     if len(documents) == 1 and is_yaml(documents[0].name):  # records, more likely than code
         return spec
     if notebooks := sum(file.name.endswith(".ipynb") for file in documents):
