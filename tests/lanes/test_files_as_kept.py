@@ -23,8 +23,8 @@ def trained(project, shardmill):
     byte_tokenizer(project.folder / "tokenizer", CONTROLS, TEMPLATE)
 
     def run(files):
-        (project.folder / "s").mkdir()
         for name, data in files.items():
+            (project.folder / "s" / name).parent.mkdir(parents=True, exist_ok=True)
             (project.folder / "s" / name).write_text(data if isinstance(data, str) else json.dumps(data))
         shardmill("init", "s", "--tokenizer", "tokenizer", "--name", "demo", "--layout", "flat")
         project.path = project.folder / "recipes/demo.yaml"
@@ -109,6 +109,8 @@ def test_a_span_is_the_reply_and_its_passage_is_in_the_prompt(trained):
             user(asked),
             {"role": "assistant", "parts": [{"type": "step-start"}, {"type": "text", "text": said}]},
         ],
+        lambda asked, said: {"message": asked, "output": said},
+        lambda asked, said: {"question": asked, "answer": {"aliases": [said.upper()], "value": said}},
         lambda asked, said: {"soru": asked, "cevap": said},
     ],
 )
@@ -150,6 +152,11 @@ def test_a_chats_export_is_one_text(trained, label):
             "a.jsonl",
             json.dumps({"input": ASKED[0], "content": "Old Ann keeps the lamp."}),
             "may be its reply",
+        ),
+        (
+            "a.jsonl",
+            json.dumps({"questions": ASKED, "answers": {"input_text": SAID, "answer_start": [0, 9]}}),
+            "spans",
         ),
         ("a.mbox", "From ann@example.org Mon Jan  1 10:00:00 2024\n\nHello.\n", "is mail"),
         (
@@ -203,3 +210,19 @@ def test_a_laws_sections_are_one_text(trained, heading):
         f"{heading.format(n)}\nLamp {n} is lit at dusk.\nIt is kept clean." for n in range(1, 6)
     )
     assert trained({"a.txt": law}).count("¶") == 1
+
+
+@pytest.mark.parametrize(("other", "count"), [("news-test", 2), ("blood-test", 3)])
+def test_a_folder_is_a_split_beside_a_training_folder_of_its_name(trained, other, count):
+    files = {"news-train/a/1.txt": SAID[0], "news-train/b/2.txt": SAID[1], f"{other}/a/3.txt": "It is out."}
+    assert trained(files).count("¶") == count
+
+
+def test_a_table_among_pages_is_left_out(trained):
+    text = trained({"a.md": SAID[0], "b.md": SAID[1], "tasks.csv": "Name,Status\nRope,Done\n"})
+    assert sorted(text.split("¶")) == ["", *SAID]
+
+
+def test_a_heading_in_another_language_is_no_rival_of_the_text(trained):
+    text = trained({"a.jsonl": lines({"Titular": "La luz del puerto", "Texto": said * 2} for said in SAID)})
+    assert sorted(text.split("¶")) == ["", *(said * 2 for said in SAID)]

@@ -41,14 +41,31 @@ def splits_among(names: list[str], documents: bool) -> dict[str, str]:
     beside a training split.
     """
     found = {name: split for name in names if (split := split_of(name))}
+    by_folder = _by_sibling_folders(names)
     if "train" in found.values() and not documents:
-        return found
+        return by_folder | found
     paired = any(_is_plainly_named(name) for name, split in found.items() if split == "train")
-    return {
+    return by_folder | {
         name: split
         for name, split in found.items()
         if (paired and _is_plainly_named(name)) or not (documents or is_prose(name) or is_code(name))
     }
+
+
+def _by_sibling_folders(names: list[str]) -> dict[str, str]:
+    """`news-test/` is a split beside `news-train/`."""
+    folders = {name.lower().rpartition("/")[0] for name in names}
+    places = {}
+    for folder in folders:
+        if word := next(reversed(list(_SPLIT_WORD.finditer(folder))), None):
+            places[folder] = (
+                (folder[: word.start()], folder[word.end() :].partition("/")[0]),
+                _SPLITS[word[1]],
+            )
+    trained = {place for place, split in places.values() if split == "train"}
+    paired = trained & {place for place, split in places.values() if split != "train"}
+    splits = {folder: split for folder, (place, split) in places.items() if place in paired}
+    return {name: splits[folder] for name in names if (folder := name.lower().rpartition("/")[0]) in splits}
 
 
 def _is_plainly_named(name: str) -> bool:

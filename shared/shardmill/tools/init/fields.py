@@ -22,7 +22,10 @@ _ASKS = re.compile(r"(.*[._ ])?(prompt|question|instruction|query|problem|input|
 _ANSWERS = re.compile(
     r"(.*[._ ])?(answer|response|completion|output|reply|solution|target|assistant)s?([._ \d].*)?"
 )
-_HEADING = re.compile(r"(.*[._ ])?(title|headline|heading|subject|name)")
+_HEADING = re.compile(
+    r"(.*[._ ])?(title|headline|heading|subject|name|titre|titel|titular|t[ií]tulo|titolo|tytuł|başlık|judul"
+    r"|заголовок|название|标题|標題|タイトル|제목|العنوان|शीर्षक)"
+)
 _SETTING = re.compile(rf"(.*[._ ])?(system|context|passage|meta)(_.*)?|{_HEADING.pattern}")  # on neither side
 _SPEAKER_FLAG = re.compile(f"is_?({'|'.join(SPEAKERS['user'] + SPEAKERS['assistant'])})")
 _SERIALIZED = re.compile(r"""\s*(array\()?\[\s*\{\s*['"]""")
