@@ -111,6 +111,10 @@ def test_a_span_is_the_reply_and_its_passage_is_in_the_prompt(trained):
         ],
         lambda asked, said: {"message": asked, "output": said},
         lambda asked, said: {"question": asked, "answer": {"aliases": [said.upper()], "value": said}},
+        lambda asked, said: [{"prompt": asked, "response": [[said]]}],
+        lambda asked, said: {
+            "dialogue": [{"speaker": "end-user", "utterance": asked}, {"speaker": "bot", "utterance": said}]
+        },
         lambda asked, said: {"soru": asked, "cevap": said},
     ],
 )
@@ -157,6 +161,13 @@ def test_a_chats_export_is_one_text(trained, label):
             "a.jsonl",
             json.dumps({"questions": ASKED, "answers": {"input_text": SAID, "answer_start": [0, 9]}}),
             "spans",
+        ),
+        ("a.txt", repr(ROWS[0]), "printed Python"),
+        ("a.txt", "#separator:tab\nWho?\tAnn.\n", "Anki"),
+        (
+            "a.jsonl",
+            json.dumps({"question": "Who?", "answer": "Ann [1].", "references": SAID}),
+            "`references`",
         ),
         ("a.mbox", "From ann@example.org Mon Jan  1 10:00:00 2024\n\nHello.\n", "is mail"),
         (
@@ -219,10 +230,33 @@ def test_a_folder_is_a_split_beside_a_training_folder_of_its_name(trained, other
 
 
 def test_a_table_among_pages_is_left_out(trained):
-    text = trained({"a.md": SAID[0], "b.md": SAID[1], "tasks.csv": "Name,Status\nRope,Done\n"})
-    assert sorted(text.split("¶")) == ["", *SAID]
+    text = trained(
+        {
+            "a.md": SAID[0] * 3,
+            "b.md": SAID[1],
+            "c.md": "Go.",
+            "_meta.json": {"a": "A"},
+            "tasks.csv": "Name,Status\nRope,Done\n",
+        }
+    )
+    assert sorted(text.split("¶")) == ["", SAID[0] * 3, "Go.", SAID[1]]
 
 
 def test_a_heading_in_another_language_is_no_rival_of_the_text(trained):
     text = trained({"a.jsonl": lines({"Titular": "La luz del puerto", "Texto": said * 2} for said in SAID)})
     assert sorted(text.split("¶")) == ["", *(said * 2 for said in SAID)]
+
+
+def test_a_split_column_goes_before_a_files_name(project):
+    project.jsonl(
+        "driving_test.jsonl", [{"text": "Kept.", "split": "train"}, {"text": "Held.", "split": "test"}]
+    )
+    project.recipe({"s": "driving_test.jsonl"})
+    project.build()
+    assert project.documents("s") == ["Kept."]
+
+
+def test_a_questions_own_choices_end_the_prompt(trained):
+    choices = [{"label": "A", "text": "Ann"}, {"label": "B", "text": "Bo"}]
+    text = trained({"a.jsonl": {"question": {"stem": "Who?", "choices": choices}, "answerKey": "A"}})
+    assert has_just(text, ["[user]Who?\n\nA. Ann\nB. Bo[assistant]«A»"])

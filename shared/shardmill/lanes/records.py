@@ -119,7 +119,9 @@ _PROMPTS = ("instruction", "prompt", "question", "input")  # beside a `content`,
 def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store) -> Job:
     """The job with `holds`, `field`, `columns` and `split` settled."""
     if job.split is None and len(named := {split_of(file.name) for file in files}) == 1:
-        job = replace(job, split=None if named == {"train"} else named.pop())  # the recipe names those files
+        split = named.pop()  # the recipe names those files
+        if split not in (None, "train") and not _has_training_rows(files, reading, store):
+            job = replace(job, split=split)
     key = digest(
         "shape-2", job.key, job.options.kind, [cut_key(file, reading) for file in files[:RECORDS_SEEN]]
     )
@@ -135,6 +137,16 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
     holds, field, first_choice = shape
     columns = job.columns if first_choice is None else job.columns.but(first_choice=first_choice)
     return replace(job, holds=holds, field=field, columns=columns)
+
+
+def _has_training_rows(files: Sequence[InputFile], reading: Reading, store: Store) -> bool:
+    """Then a name such as `driving_test.csv` is no split's."""
+    key = digest("training rows", cut_key(files[0], reading))
+    if (note := store.note(key)) is None:
+        records = first_records(files[:1], reading, store)[1]
+        splits = {split_of_record(record, ()) for record in records if isinstance(record, dict)}
+        store.put_note(key, note := ["train" in splits])
+    return bool(note[0])
 
 
 def _shape(

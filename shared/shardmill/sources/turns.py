@@ -19,12 +19,12 @@ _CASE_ID = re.compile(
     r"(ticket|case|call|interaction|transcript|conversation|dialog|dialogue|chat)[_ ]?(id|no|number)"
 )
 _SPEAKER = re.compile(r"role|from|(speaker|sender|author)([_ ]?(type|role))?")
-_TEXT = re.compile(r"content|value|text|message|utterance|body|message[_ ](text|content)")
+_TEXT = re.compile(r"content|value|text|message|utterance|body|comment|message[_ ](text|content)")
 _ASKED = re.compile(r"question|prompt|query|input|user|human")
 _ANSWERED = re.compile(r"answer|response|completion|output|reply|assistant|bot")
 _SIDE = re.compile(
     r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model"
-    r"|tool|patient|doctor|therapist|student|tutor|teacher|caller|operator|visitor|support"
+    r"|tool|end-user|patient|doctor|therapist|student|tutor|teacher|caller|operator|visitor|support"
 )
 _POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn([_ ]?id)?|position|seq|sequence|order")
 _TIME = re.compile(r"timestamp|time|created([_ ]?at)?|sent[_ ]?at|ts")

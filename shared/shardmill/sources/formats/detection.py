@@ -128,6 +128,8 @@ _MARKUP = {
     rb"From \S+ +\w{3} \w{3} +\d|(Received|Return-Path|Delivered-To|MIME-Version|Message-ID): ": (
         f"mail, whose headers and encoded parts would be trained. {_EXTRACT}"
     ),
+    rb"\{'[^'\n]+': ": "printed Python, whose keys would be trained. Write it with `json.dumps`",
+    rb"#separator:": "an Anki deck. Set `format: tsv` and `header_row: 0`, without its `#` lines",
     rb"WEBVTT|\d+\r?\n[\d:,.]+ --> ": f"a subtitle file, whose times would be trained. {_EXTRACT}",
 }
 _TURNS = re.compile(

@@ -130,12 +130,11 @@ def with_files_settled(name: str, spec: SourceSpec, store: Store, guesses: list[
             )
         spec = spec.but(ignore=(*spec.ignore, "*.ipynb"))
         guesses.append(f"`{name}` leaves out its notebooks, whose JSON and images would be trained.")
-    if tables := sorted(
-        {f"*.{kind}" for file in known if (kind := format_by_name(file.name)) in ("csv", "tsv")}
-    ):
+    kinds = ("csv", "tsv") if 2 * len(code) > len(documents) else ("csv", "tsv", "json", "jsonl")
+    if tables := sorted({f"*.{kind}" for file in known if (kind := format_by_name(file.name)) in kinds}):
         spec = spec.but(ignore=(*spec.ignore, *tables))
         guesses.append(
-            f"`{name}` leaves out the tables among its documents. Give each as a source of its own."
+            f"`{name}` leaves out the files of records among its documents. Give each as a source of its own."
         )
     guesses.append(f"`{name}` is read as a document a file. Give --format if that is wrong.")
     return spec.but(format="document")
