@@ -99,7 +99,7 @@ def choose(file: str, records: list[Any], given: Choice | None) -> Choice:
 
 def _has_no_speakers(column: str, values: list[Any]) -> bool:
     """Pairs of strings may be anything, such as RefinedWeb's image links and their captions."""
-    first = next(filter(None, map(parsed, values)), None)
+    first: Any = next(filter(None, map(parsed, values)), None)
     are_lists = isinstance(first, list) and isinstance(first[0], list)
     return (
         are_lists
