@@ -57,9 +57,7 @@ class Selection:
         self._excluded = _Excluded(own, others, awaited)
         self._seen = SeenHashes() if self._spec.dedup != "none" else None
         self._near = near_filter(inputs.recipe, name, own)
-        self._cuts = (
-            _Cuts(lanes, own, bool(self._seen), previous.old_batches) if self._spec.packs_rows else None
-        )
+        self._cuts = _Cuts(lanes, own, bool(self._seen)) if self._spec.packs_rows else None
         self._repeats = _Repeats(lanes, previous.old_batches) if self._spec.drops_repeated_corpora else None
         self._sources = {each: iter(lane) for each, lane in lanes.items()}
         self._read: dict[str, list[LanePiece]] = {each: [] for each in lanes}
@@ -71,10 +69,6 @@ class Selection:
         ]
         self.corpora.sort(key=lambda corpus: corpus.batch)
         self.corpus_order = self._order_corpora(previous, bool(inputs.missing)) if self._repeats else ()
-
-    @property
-    def spared(self) -> int:
-        return self._cuts.spared if self._cuts else 0
 
     def piece(self, lane: str, position: int, last_batch: float = math.inf) -> LanePiece | None:
         """A lane's piece with only its training documents left in. None past the lane's end or `last_batch`."""
@@ -173,7 +167,6 @@ class _Cuts:
         lanes: Mapping[str, Lane],
         validation: Sequence[ValidationDocument],
         across: bool,
-        old_batches: int,
     ) -> None:
         ordered = sorted(validation, key=lambda pick: (pick.part.key, id(pick.part), pick.document))
         written = (part.written()[indexes] for part, indexes in grouped(ordered) if part.fit)
@@ -183,8 +176,6 @@ class _Cuts:
         self._copies = {
             name: shared or CutCopies() for name, lane in lanes.items() if shared or lane.spec.dedup != "none"
         }
-        self._old_batches = old_batches
-        self.spared = 0  # copies that stay, since shards were finished with them under a lock of format 1
 
     def apply(self, lane: str, part: LanePiece) -> None:
         if lane not in self._copies and not len(self._held):
@@ -192,14 +183,9 @@ class _Cuts:
         indexes = part.kept()[0]
         own = part.written()[indexes]
         leaks = is_in(own["hash"], self._held_cut) | (own["cut"] & is_in(own["hash"], self._held))
-        found = {"validation_copy": indexes[leaks]}
+        part.drop(indexes[leaks], "validation_copy")
         if lane in self._copies:
-            found["duplicate"] = indexes[~leaks][self._copies[lane].add(own[~leaks])]
-        for reason, copies in found.items():
-            if part.batch < self._old_batches:
-                self.spared += len(copies)
-            else:
-                part.drop(copies, reason)
+            part.drop(indexes[~leaks][self._copies[lane].add(own[~leaks])], "duplicate")
 
 
 class _Repeats:

@@ -176,16 +176,15 @@ def test_conversations_are_compared_as_they_are_written(packing, dedup):
     assert len(set(held)) == 8 or dedup != "lane"
 
 
-def test_shards_of_a_format_1_lock_keep_such_copies_with_a_warning(packing):
+def test_such_copies_are_dropped_under_a_lock_of_format_1_too(packing):
     sets = {"sft": {"layout": "packed", "seq_len": 128, "long": "cut", "dedup": "exact", "mix": {"a": 1}}}
     packing.recipe({"a": packing.jsonl("long.jsonl", long_chats(packing, 5, 3))}, sets=sets)
     packing.build()
     lock = packing.json("shardmill.lock") | {"format": 1}
     del lock["sets"]["sft"]["lanes"]
     (packing.out / "shardmill.lock").write_text(json.dumps(lock))
-    (warning,) = packing.build(locked=True).index.notices()
-    assert "`sft` has 15 conversations" in warning
-    assert len(packing.spans()) == 20
+    packing.build(locked=True)
+    assert len(packing.spans()) == 5
 
 
 def test_a_share_too_small_for_one_document_is_a_warning(packing):

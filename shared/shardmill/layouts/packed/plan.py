@@ -70,15 +70,7 @@ class PackedPlanner:
         sizes = {usage.lane.name: usage.written for usage in self._usages}
         if any(self._selection.validation.values()):
             self._validation()
-        states, spared = {usage.lane.name: usage.settle() for usage in self._usages}, self._selection.spared
-        notes = list(self._left_out(states))
-        if spared:
-            text = (
-                f"Set `{self._name}` has {spared:,} conversations that equal a validation or an earlier one once "
-                "they are cut to a row. They stay, so that the shards of an earlier version keep their bytes. To "
-                "drop them, move the release away and build afresh."
-            )
-            notes.append(Notice(subject=self._name, kind="same_after_cut", text=text))
+        states = {usage.lane.name: usage.settle() for usage in self._usages}
         total = sum(sizes.values())
         return Placed(
             horizons=horizons,
@@ -87,9 +79,9 @@ class PackedPlanner:
             details={
                 "lanes": {lane: state.model_dump() for lane, state in states.items()},
                 "pipeline_sha256": pipeline_sha256(self._spec, self._planning.tokenizer),
-                "cuts_compared": not spared,
+                "cuts_compared": True,
             },
-            notes=tuple(notes),
+            notes=tuple(self._left_out(states)),
             stored=frozenset(self._tasks.keys),
         )
 
