@@ -24,6 +24,7 @@ UNSET = ["DAGSTER_HOME", "HF_TOKEN", "PYTHONDONTWRITEBYTECODE"]
 for name in [name for name in os.environ if name.startswith("SHARDMILL_")] + UNSET:
     os.environ.pop(name, None)
 os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
     "DAGSTER_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }

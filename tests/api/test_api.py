@@ -53,7 +53,7 @@ def test_the_display_marks_trained_tokens_and_keeps_text_as_text(build, capsys):
     html = release._repr_html_()
     assert ">Yes.&lt;|im_end|&gt;</mark>" in html and "&lt;img src=x&gt;" in html
     assert "<img" not in html and "<b>Mind" not in html
-    assert "Warning: <b>Mind</b>" in capsys.readouterr().err
+    assert "Note: <b>Mind</b>" in capsys.readouterr().err
     build(chats(3))
     assert "<mark" not in release._repr_html_()
 

@@ -1,7 +1,7 @@
 import os
 import random
-import shutil
 import resource
+import shutil
 import time
 
 import pytest

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from shardmill.base.history import WARNING
 from shardmill.base.lock import LOCK_FILE, Lock
+from shardmill.base.notes import PREFIX
 from tests.building.oracle import decode
 from tests.support import snapshot, texts
 
@@ -33,7 +33,7 @@ class Refreshed:
         sets = {name: {"layout": self.layout, **LAYOUTS[self.layout], **lanes}}
         self.project.recipe({a: {"path": "a/*", "optional": True}, b: "b"}, sets=sets, **keys)
         self.name = name
-        return [line for line in self.project.build().changes if line.startswith(WARNING)]
+        return [line for line in self.project.build().changes if line.startswith(PREFIX)]
 
     def validation(self):
         return sorted(
@@ -87,7 +87,7 @@ def test_a_new_seed_that_moves_a_cap_off_the_split_is_a_warning(project):
     for seed in (0, 1):
         project.recipe(source, lanes={"a": {"max_tokens": 900}}, sets=sets, seed=seed)
         changes = project.build().changes
-    assert changes[0].startswith(f"{WARNING}Set `main`: the validation split of `a` changed")
+    assert changes[0].startswith(f"{PREFIX}Set `main`: the validation split of `a` changed")
 
 
 def test_changes_name_what_was_renamed(project):

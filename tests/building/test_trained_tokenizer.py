@@ -202,7 +202,7 @@ def test_too_little_text_gives_a_smaller_vocabulary_and_a_note(project):
     recipe(project, train={"vocab_size": 32000})
     outcome = project.build()
     assert outcome.index.tokenizer.vocab_size < 1000
-    assert "small_vocabulary" in [notice.kind for notice in outcome.inputs.notices.all()]
+    assert "small_vocabulary" in [notice.kind for notice in outcome.inputs.notes.all()]
 
 
 @pytest.mark.parametrize(

@@ -271,7 +271,9 @@ def test_awkward_text_raises_no_alarm(project):
 
 
 @needs_outside_data
-@pytest.mark.parametrize("lane", [{"unsupported": "drop"}, {"unsupported": "inline"}, {"kind": "text"}], ids=str)
+@pytest.mark.parametrize(
+    "lane", [{"unsupported": "drop"}, {"unsupported": "inline"}, {"kind": "text"}], ids=str
+)
 def test_real_files_raise_no_alarm(project, lane):
     sources = {
         path.stem[:6]: {"path": str(path), "piece_bytes": 100_000}

@@ -118,7 +118,7 @@ def test_a_lane_that_training_would_repeat_is_flagged_but_passes(project):
         {"web": project.jsonl("web.jsonl", texts(200)), "tiny": project.jsonl("tiny.jsonl", texts(3, "t"))}
     )
     (warning,) = project.build().verdict.select(check="mixture_shares")
-    assert (warning.warning, warning.file) == (True, "tiny.u32")
+    assert (warning.is_note, warning.file) == (True, "tiny.u32")
 
 
 def test_a_faulty_writer_fails_the_build_and_leaves_the_previous_release(built, monkeypatch):

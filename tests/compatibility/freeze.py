@@ -126,7 +126,9 @@ def freeze(name, scratch):
             "json": surface.printed_keys(command),
             "flags": surface.flags(command),
             "dagster": surface.dagster_names(copy),
-            "recipe": surface.recipe_keys(json.loads(next(checkout.glob("shared/**/recipe.schema.json")).read_text())),
+            "recipe": surface.recipe_keys(
+                json.loads(next(checkout.glob("shared/**/recipe.schema.json")).read_text())
+            ),
         }
     (folder / "surface.json").write_text(json.dumps(described, indent=1))
     for note in folder.glob(".shardmill/*/notes/*/*"):

@@ -1,4 +1,7 @@
-"""What a released commit stored and offered still opens and runs. Format 1 is from b5b99d4, and format 2 from 94b73b5."""
+"""What a released commit stored and offered still opens and runs.
+
+Format 1 is from b5b99d4, and format 2 from 94b73b5.
+"""
 
 import json
 import re
@@ -13,6 +16,7 @@ from shardmill.recipe.schema import SCHEMA_FILE
 from tests.compatibility import surface
 from tests.support import snapshot, texts
 
+GONE = ".doubts.quiet"  # every message that was not quiet is now an error, or a note like the others
 DATA = (".u32", ".u8", ".u64", ".npz", ".npy", ".spans")
 
 
@@ -96,14 +100,16 @@ def test_every_command_flag_and_json_key_is_still_there(frozen, upstream):
         (surface.printed_keys(frozen.command), frozen.surface["json"]),
         (surface.flags(frozen.command), frozen.surface["flags"]),
     ]:
-        assert {line: lost for line in known if (lost := set(known[line]) - set(found[line]))} == {}
+        assert {line: lost for line in known if (lost := set(known[line]) - {*found[line], GONE})} == {}
 
 
 def test_every_recipe_key_and_dagster_name_is_still_there(frozen):
     assert (
         set(frozen.surface["recipe"]) - set(surface.recipe_keys(json.loads(SCHEMA_FILE.read_text()))) == set()
     )
-    assert {re.sub("^shared ", "shardmill ", name) for name in frozen.surface["dagster"]} - set(surface.dagster_names(frozen.project.folder)) == set()
+    assert {re.sub("^shared ", "shardmill ", name) for name in frozen.surface["dagster"]} - set(
+        surface.dagster_names(frozen.project.folder)
+    ) == set()
 
 
 def test_a_published_copy_fetches_and_takes_a_new_publish(frozen):
@@ -111,11 +117,15 @@ def test_a_published_copy_fetches_and_takes_a_new_publish(frozen):
         pytest.skip("this release could not publish to a URL")
     before, fetched = frozen.shards(), frozen.project.folder / "fetched"
     frozen.cli("fetch", published.as_uri(), fetched)
-    assert {name: data for name, data in before.items() if "code" not in name}.items() <= snapshot(fetched).items()
+    assert {name: data for name, data in before.items() if "code" not in name}.items() <= snapshot(
+        fetched
+    ).items()
     recipe = frozen.project.path.read_text()
     frozen.project.path.write_text(recipe.replace("repo: someone/frozen", f"url: '{published.as_uri()}'"))
     frozen.project.jsonl("data/notes/3.jsonl", texts(50, "later"))
     frozen.command("build recipe.yaml")
     frozen.command("publish recipe.yaml")
     frozen.cli("fetch", published.as_uri(), fetched)
-    assert snapshot(fetched)["flat/notes.u32"] == frozen.shards()["flat/notes.u32"] != before["flat/notes.u32"]
+    assert (
+        snapshot(fetched)["flat/notes.u32"] == frozen.shards()["flat/notes.u32"] != before["flat/notes.u32"]
+    )

@@ -155,7 +155,9 @@ def test_fruits_code_lane_samples_every_language(project, hub, monkeypatch):
     monkeypatch.setenv("SHARDMILL_SCALE", "0.001")
     fruit, mine = load_recipe("fruit"), load_recipe(project.recipe({"code": "unused"}))
     sources = {"code": fruit.sources["code"].but(piece_bytes=1024)}
-    project.out = build(mine.but(sources=sources, lanes={"code": fruit.lanes["code"]}), project.settings()).folder
+    project.out = build(
+        mine.but(sources=sources, lanes={"code": fruit.lanes["code"]}), project.settings()
+    ).folder
     drawn = Counter(text.split()[0] for text in project.documents("code"))
     assert sorted(drawn) == languages and drawn.total() < 30 * 80 / 3
 

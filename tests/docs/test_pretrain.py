@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import re
 import shlex
@@ -62,8 +61,8 @@ def test_the_guide_runs_from_top_to_bottom(project, shardmill, steps):
     assert len(cleaned.splitlines()) == 31 and "Write to" in cleaned and "ada@harbour.org" not in cleaned
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 def test_the_first_commands_end_in_a_falling_loss(project, shardmill, steps):
+    pytest.importorskip("torch")
     run(commands := steps[0][1], shardmill)
     _, script, *arguments = shlex.split(commands.splitlines()[-1])
     done = subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True)

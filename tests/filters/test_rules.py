@@ -163,7 +163,7 @@ def test_language_and_length_tokenize_nothing_again(project):
     outcome = build(project, records, [{"language": ["en", "km"]}, {"length": {"max_chars": 500}}])
     assert (dropped(outcome), outcome.tokenized) == ({"language_min_score": 2, "length_max_chars": 1}, 0)
     assert project.documents("s") == [ENGLISH, KHMER]
-    assert not outcome.index.notices()
+    assert not outcome.index.notes_on()
     with pytest.raises(ShardmillError, match=r"Lane `s`: `language` knows no 'eng'. Did you mean `en`"):
         build(project, records, [{"language": "eng"}])
 

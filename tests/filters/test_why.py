@@ -182,7 +182,7 @@ def test_a_held_out_text_that_is_too_short_to_match_is_counted(project):
     project.jsonl("exam.jsonl", [{"question": text, "id": "a-1"} for text in (QUESTION, seven, three)])
     exam = {"path": "exam.jsonl", "field": "question"}
     project.recipe({"s": project.jsonl("s.jsonl", [seven, QUESTION, three])}, held_out={"exam": exam})
-    (notice,) = project.build().index.notices()
+    (notice,) = project.build().index.notes_on()
     assert "1 of 3 texts are not searched for" in notice
     assert project.documents("s") == [three]
 

@@ -194,7 +194,7 @@ def test_every_front_lists_what_is_unused(project, shardmill):
     shown.append(str([each.metadata for each in result.asset_materializations_for_node("demo_main")]))
     for text in shown:
         words = re.sub(r"[`\\]|</?code>", "", text)
-        assert "not used: id (1 record), summary (1 record)" in words or text.startswith("<!doctype")
+        assert "not used: id (1 record), summary (1 record)" in words
 
 
 def test_ignore_takes_names_parents_and_patterns_and_tokenizes_nothing(project):
@@ -215,7 +215,7 @@ def test_a_column_that_where_reads_is_used(project):
     ]
     where = {"page.verdict": "It is fine.", "WHY": "Just as it is."}
     build(project, records, {"where": where}, field="page.text")
-    (notice,) = project.build().index.doubts
+    (notice,) = project.build().index.notes
     assert notice.text.startswith("Source `s`: not used: `page.notes` (1 record).")
 
 
@@ -227,7 +227,7 @@ def test_what_the_template_has_no_use_for_is_unread(project):
     }
     assert "`chat_template_kwargs.tone` (1 record)" in build(project, [record])[1]["unread"]
     build(project, [record], {"kind": "text"})
-    assert all(f"`{key}" in str(project.build().index.doubts) for key in ("tools", "chat_template_kwargs"))
+    assert all(f"`{key}" in str(project.build().index.notes) for key in ("tools", "chat_template_kwargs"))
 
 
 def test_a_text_lane_stops_before_it_trains_flagged_replies(project):

@@ -328,7 +328,7 @@ def test_chatgpts_export_trains_the_branch_that_was_shown(build):
 
 def test_a_note_quotes_no_key_that_may_be_data(project, build):
     build([{"text": "T", "id": n, f"ann{n}@example.org": 1, f"bo{n}": 1} for n in range(3)])
-    (note,) = project.build().index.doubts
+    (note,) = project.build().index.notes
     assert note.text == "Source `s`: not used: `id` (3 records), 6 rare keys."
 
 

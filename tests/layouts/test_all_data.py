@@ -28,7 +28,9 @@ def trained(packing, lane):
 def test_packed_takes_every_document_through_appends_and_filters(packing, seed):
     rng = random.Random(seed)
     data = {name: texts(rng.choice([1, 30, 200]), name, rng.choice([3, 12, 60])) for name in "abc"}
-    sources = {name: {"path": packing.jsonl(f"{name}.jsonl", own), "piece_bytes": 1024} for name, own in data.items()}
+    sources = {
+        name: {"path": packing.jsonl(f"{name}.jsonl", own), "piece_bytes": 1024} for name, own in data.items()
+    }
     lanes = {"b": {"repeat": 3}}
 
     def check():
@@ -71,12 +73,15 @@ def test_flat_weights_follow_the_sizes_and_rows_repeat(project):
 
 def test_a_mix_says_how_much_it_leaves_out(packing):
     packing.jsonl("a.jsonl", ["a" * 31] * 400), packing.jsonl("b.jsonl", ["b" * 31] * 100)
-    assert "leaves out 75% of `a`" in str(packing.pack({"a": 0.5, "b": 0.5}, seq_len=128).index.doubts)
+    assert "leaves out 75% of `a`" in str(packing.pack({"a": 0.5, "b": 0.5}, seq_len=128).index.notes)
 
 
 @pytest.mark.parametrize(
     ("lanes", "keys", "message"),
-    [({"a": {"repeat": 2}}, {"mix": {"a": 1}}, "`lanes.a.repeat` is for a set with no `mix`"), ({}, {"rows": 4}, "no use for `rows`")],
+    [
+        ({"a": {"repeat": 2}}, {"mix": {"a": 1}}, "`lanes.a.repeat` is for a set with no `mix`"),
+        ({}, {"rows": 4}, "no use for `rows`"),
+    ],
 )
 def test_keys_that_would_do_nothing_are_refused(packing, lanes, keys, message):
     packing.recipe({"a": packing.jsonl("a.jsonl", texts(9))}, lanes=lanes, sets={"sft": PACKED | keys})
@@ -88,7 +93,11 @@ def long_conversations(project):
     """Ten of eight exchanges, of which three fit 128 tokens. Returns the replies."""
     replies = [[f"reply {chat}-{turn}" for turn in range(8)] for chat in range(10)]
     turns = [
-        [m for reply in own for m in ({"role": "user", "content": reply.upper()}, {"role": "assistant", "content": reply})]
+        [
+            m
+            for reply in own
+            for m in ({"role": "user", "content": reply.upper()}, {"role": "assistant", "content": reply})
+        ]
         for own in replies
     ]
     project.jsonl("a.jsonl", [{"messages": own} for own in turns])
@@ -103,14 +112,17 @@ def replies_in_sight(packing, layout):
         ids, mask = packing.ids("a"), np.fromfile(packing.out / "a.mask.u8", "u1")
         spans = np.fromfile(packing.out / "documents/a.spans", SPAN)[["start", "length"]].tolist()
         documents = [(ids[at : at + min(size, 128)].tolist(), mask[at : at + size]) for at, size in spans]
-    texts = ("".join("|" if i == IM_END else chr(i) for i, m in zip(*each, strict=False) if m) for each in documents)
+    texts = (
+        "".join("|" if i == IM_END else chr(i) for i, m in zip(*each, strict=False) if m)
+        for each in documents
+    )
     return sorted(reply for text in texts for reply in text.split("|")[:-1])
 
 
 @pytest.mark.parametrize(("layout", "seq_len"), [("packed", 128), ("flat", 127)])
 def test_long_conversations_stop_a_build_until_the_recipe_chooses(packing, layout, seq_len):
     replies = long_conversations(packing)
-    packing.jsonl("a.jsonl", [packing.chat(40, reply=2)], "a")
+    packing.jsonl("a.jsonl", [packing.chat(40, n, reply=2) for n in range(4)], "a")
 
     def build(**keys):
         packing.recipe({"a": "a.jsonl"}, sets={"sft": {"layout": layout, "seq_len": seq_len, **keys}})
@@ -120,8 +132,10 @@ def test_long_conversations_stop_a_build_until_the_recipe_chooses(packing, layou
         build()
     assert not packing.out.exists()
     for long, kept in [("split", 8), ("cut", 3), ("drop", 0)]:
-        notes = str(build(long=long).index.doubts)
-        assert replies_in_sight(packing, layout) == sorted(["aa", *(r for own in replies for r in own[:kept])])
+        notes = str(build(long=long).index.notes)
+        assert replies_in_sight(packing, layout) == sorted(
+            ["aa"] * 4 + [*(r for own in replies for r in own[:kept])]
+        )
         assert (f"{(8 - kept) * 100:,} trained tokens" in notes) == (kept < 8)
 
 

@@ -34,7 +34,12 @@ def records(project, split):
         spans = spans[shard["first_span"] : shard["first_span"] + shard["spans"]]
         for file, piece, row in spans[["file", "piece", "row"]].tolist() if shard["split"] == split else ():
             same = [each for each in files.values() if each["name"] == files[file]["name"]]
-            before = [p[2] for each in same for p in each["pieces"] if (each["start"], p[0]) < (files[file]["start"], piece)]
+            before = [
+                p[2]
+                for each in same
+                for p in each["pieces"]
+                if (each["start"], p[0]) < (files[file]["start"], piece)
+            ]
             found.add((files[file]["name"], sum(before) + row))
     return found
 
@@ -108,7 +113,8 @@ def test_lost_documents_are_never_replaced_by_trained_ones_and_return(project, k
     held = records(project, "validation")
     project.jsonl("data/a.jsonl", rows[:150])
     assert "no longer in the lane" in str(project.build().changes)
-    assert records(project, "validation") == (left := {each for each in held if each[1] <= 150})
+    left = {each for each in held if each[1] <= 150}
+    assert records(project, "validation") == left
     assert 0 < len(left) < 10
     project.jsonl("data/b.jsonl", rows[:100] + lines("new", 100))
     project.build()
@@ -136,7 +142,10 @@ def test_a_source_that_rolls_over_keeps_a_whole_split(project):
 
 def test_another_tokenizer_and_width_keep_the_records_whole(project):
     turns = [{"messages": [m for chat in chats(4, f"c{n}") for m in chat["messages"]]} for n in range(40)]
-    sources, keys = {"a": project.jsonl("a.jsonl", turns)}, {"layout": "packed", "long": "split", "val_documents": 8}
+    sources, keys = (
+        {"a": project.jsonl("a.jsonl", turns)},
+        {"layout": "packed", "long": "split", "val_documents": 8},
+    )
     project.recipe(sources, sets={"main": keys | {"seq_len": 256}})
     project.build()
     held = records(project, "validation")
@@ -151,6 +160,8 @@ def test_another_tokenizer_and_width_keep_the_records_whole(project):
 def test_continuous_text_gives_its_end(project):
     text = "".join(f"line {n} of a sentence that goes on and\n" for n in range(3000))
     (project.folder / "book.txt").write_text(text)
-    project.recipe({"a": {"path": "book.txt", "separator": "none"}}, sets={"main": SETS["flat"] | {"val_tokens": 9000}})
+    project.recipe(
+        {"a": {"path": "book.txt", "separator": "none"}}, sets={"main": SETS["flat"] | {"val_tokens": 9000}}
+    )
     project.build()
     assert project.documents("a") == [text]

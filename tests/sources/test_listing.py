@@ -97,25 +97,23 @@ def test_a_folder_from_save_to_disk(project):
         project.build()
 
 
-def doubts(outcome):
-    return {notice.kind: notice for notice in outcome.index.doubts if notice.kind.endswith("_files")}
+def notes_of(outcome):
+    return {note.kind: note for note in outcome.index.notes if note.kind.endswith("_files")}
 
 
-def test_skipped_files_are_counted_and_known_side_files_quietly(project):
+def test_skipped_files_are_counted_and_known_side_files_apart(project):
     project.jsonl("data/a.jsonl", texts(3))
     tree(project.folder / "data", ["README.md", "logo.png", "get.py", "sub/secret.py", "run.sh", "Thumbs.db"])
     project.recipe({"s": "data"})
-    found = doubts(project.build())
-    assert "3 files (2 .py, 1 .sh)" in found["skipped_files"].text and not found["skipped_files"].quiet
-    assert "2 files (1 .md, 1 .png)" in found["side_files"].text and found["side_files"].quiet
+    found = notes_of(project.build())
+    assert "3 files (2 .py, 1 .sh)" in found["skipped_files"].text
+    assert "2 files (1 .md, 1 .png)" in found["side_files"].text
     assert b"secret" not in b"".join(snapshot(project.out).values())
     tree(project.folder / "data", ["a.jsonl~", ".DS_Store"])
     assert not project.build().changed
 
     project.recipe({"s": {"path": "data", "ignore": ["*.py", "run.sh"]}})
-    assert [(kind, notice.quiet) for kind, notice in doubts(project.build()).items()] == [
-        ("side_files", True)
-    ]
+    assert list(notes_of(project.build())) == ["side_files"]
 
 
 @pytest.mark.parametrize("path", ["src", "src/*.py"])
@@ -127,7 +125,7 @@ def test_code_is_named_as_such_and_read_with_the_key(project, path):
     with pytest.raises(ShardmillError, match=r"only files .*\(2 \.py\)\. Set `format: document`"):
         project.build()
     project.recipe({"s": {"path": path, "format": "document"}})
-    assert doubts(project.build()) == {}
+    assert notes_of(project.build()) == {}
     assert project.documents("s") == [f"{name} = 1\n\nprint({name})\n" for name in "ab"]
 
 
@@ -152,16 +150,16 @@ def test_only_training_files_are_read_unless_the_recipe_names_others(project):
         project.jsonl(f"data/{name}.jsonl", [name])
     project.recipe({"s": "data"})
     assert "2 files named like a test or validation split: test.jsonl, valid.jsonl" in (
-        doubts(project.build())["split_files"].text
+        notes_of(project.build())["split_files"].text
     )
     assert project.documents("s") == ["train"]
 
     project.recipe({"s": {"path": "data", "ignore": ["test.jsonl", "validation", "train"]}})
-    assert list(doubts(project.build())) == ["side_files"]
+    assert list(notes_of(project.build())) == ["side_files"]
     assert project.documents("s") == ["train"]
 
     project.recipe({"s": {"path": ["data/train.jsonl", "data/test*"], "ignore": "test"}})
-    assert doubts(project.build()) == {}
+    assert notes_of(project.build()) == {}
     assert sorted(project.documents("s")) == ["test", "train"]
 
 
@@ -180,7 +178,7 @@ def test_a_linked_folder_is_read_once_under_its_own_name(project):
     project.jsonl("data/v2/a.jsonl", texts(3))
     (project.folder / "data/latest").symlink_to("v2")
     project.recipe({"s": "data"})
-    assert "1 file: latest/a.jsonl" in doubts(project.build())["copied_files"].text
+    assert "1 file: latest/a.jsonl" in notes_of(project.build())["copied_files"].text
     assert project.documents("s") == texts(3)
 
 
@@ -198,9 +196,9 @@ def test_a_compressed_copy_is_left_out_only_if_it_adds_nothing(project, plain, p
     (project.folder / "data/x.jsonl.gz").write_bytes(gzip.compress(jsonl(packed)))
     (project.folder / "data/x.jsonl").write_bytes(jsonl(plain))
     project.recipe({"s": "data"})
-    notice = doubts(project.build()).get("copied_files")
+    note = notes_of(project.build()).get("copied_files")
     assert project.documents("s") == list(dict.fromkeys(plain + packed))
-    assert f"1 file: {left_out}. " in notice.text if left_out else notice is None
+    assert f"1 file: {left_out}. " in note.text if left_out else note is None
 
 
 def test_a_lock_that_took_a_copy_still_gets_it(project):
@@ -220,7 +218,7 @@ def test_ignore_leaves_out_a_file_only_by_a_pattern_that_cannot_be_a_key(project
     for name in ("meta.jsonl", "old.jsonl", "url/a.jsonl", "drafts/b.jsonl", "notes.md"):
         project.jsonl(f"data/{name}", [name])
     project.recipe({"s": {"path": "data", "ignore": ["meta.*", "url", "old.jsonl", "drafts/", "*.md"]}})
-    assert "3 files" in doubts(project.build())["side_files"].text
+    assert "3 files" in notes_of(project.build())["side_files"].text
     assert project.documents("s") == ["meta.jsonl", "url/a.jsonl"]
     project.recipe({"s": {"path": "data/url", "ignore": "*.jsonl"}})
     with pytest.raises(ShardmillError, match="`ignore` leaves out every file"):

@@ -49,7 +49,7 @@ def build(
         locked: Use exactly the inputs in the release's lock.
         recheck: Read the release again even if it is untouched.
         allow_shrink: Go on though a lane or a held-out text has lost over a tenth.
-        quiet: Print no progress and no warnings on standard error.
+        quiet: Print no progress and no notes on standard error.
 
     Raises:
         ShardmillError: With the cause and the fix. The previous release is kept. If a check failed, it is a
@@ -60,8 +60,8 @@ def build(
         release = Release(build_recorded(opened, settings, progress))
         if not release.passed:
             raise ChecksFailed.of(release)
-        for warning in release.warnings:
-            progress.say(f"Warning: {warning}")
+        for note in [*release.warnings, *release.notes]:
+            progress.say(f"Note: {note}")
     return release
 
 

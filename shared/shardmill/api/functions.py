@@ -19,8 +19,8 @@ import cloudpickle
 
 from shardmill.base.digests import bytes_digest, file_sha256
 from shardmill.base.errors import ShardmillError
-from shardmill.recipe.modules import code_digest, module_file
 from shardmill.recipe.functions import Given
+from shardmill.recipe.modules import code_digest, module_file
 
 LARGEST = 64 << 20  # bytes of a copy, which goes with every task
 _CACHED: type[Any] = type(functools.cache(len))

@@ -11,15 +11,15 @@ from shardmill.tools.inspect.charts import Markup, tag
 from shardmill.tools.inspect.samples import Passage, gap, samples_of
 
 TRAINED = "background:rgba(31,170,140,.25);color:inherit;border-bottom:2px solid #1f9a85;padding:0"
-WARNING = "border-left:4px solid #d9822b;padding-left:8px"
+NOTE = "border-left:4px solid #d9822b;padding-left:8px"
 SAMPLE = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0 0 12px;padding:8px;border:1px solid #8885"
 LANES_SHOWN = 4  # with more, the samples are folded
 
 
-def release_html(folder: Path, digest: str, index: Index, summary: str, warnings: list[str]) -> str:
+def release_html(folder: Path, digest: str, index: Index, summary: str, notes: list[str]) -> str:
     parts = [
         tag("p", tag("b", index.name), f" · {summary}"),
-        *(tag("p", f"Warning: {warning}", style=WARNING) for warning in warnings),
+        *(tag("p", f"Note: {note}", style=NOTE) for note in notes),
     ]
     for record in index.sets.values():
         title = f" · {record.spec.layout} layout, {len(record.shards):,} shards"

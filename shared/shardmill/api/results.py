@@ -42,7 +42,7 @@ class _Checked:
 
     @property
     def warnings(self) -> list[str]:
-        return [f"{finding.check}: {finding}" for finding in self.verdict.select() if finding.warning]
+        return [f"{finding.check}: {finding}" for finding in self.verdict.select() if finding.is_note]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -69,6 +69,11 @@ class Release(_Checked):
     @property
     def warnings(self) -> list[str]:
         return [*self._outcome.index.notices(), *super().warnings]
+
+    @property
+    def notes(self) -> list[str]:
+        """On what is right, and could be better."""
+        return self._outcome.index.notes_on()
 
     @property
     def lanes(self) -> list[dict[str, Any]]:
@@ -107,6 +112,7 @@ class Release(_Checked):
             },
             **verdict_json(self.verdict),
             "warnings": self.warnings,
+            "notes": self.notes,
         }
 
     def __repr__(self) -> str:
@@ -118,7 +124,9 @@ class Release(_Checked):
 
         state = "every check passed" if self.passed else f"FAILED {listed(self.failures, FAILURES_SHOWN)}"
         summary = f"{os.path.relpath(self.folder)} · {state} · {self.tokenized:,} pieces tokenized"
-        return release_html(self.folder, self.digest, self._outcome.index, summary, self.warnings)
+        return release_html(
+            self.folder, self.digest, self._outcome.index, summary, [*self.warnings, *self.notes]
+        )
 
 
 class Verification(_Checked):

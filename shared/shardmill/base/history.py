@@ -5,9 +5,9 @@ from typing import Any
 
 from shardmill.base.display import listed
 from shardmill.base.lock import Lock, PinnedFile, PinnedLane, PinnedSet, file_of, hash_of
+from shardmill.base.notes import PREFIX
 
 NAMES_SHOWN = 3
-WARNING = "Warning: "  # opens a change that the user may not have meant
 
 
 def carried_over(old: Lock, new: Lock) -> dict[str, PinnedSet]:
@@ -165,6 +165,6 @@ def _validation_changes(name: str, old: PinnedSet, new: PinnedSet) -> Iterator[s
         else:
             cause = "its documents did"
         yield (
-            f"{WARNING}Set `{name}`: {split} changed, because {cause}. "
+            f"{PREFIX}Set `{name}`: {split} changed, because {cause}. "
             "Earlier validation scores are not comparable."
         )

@@ -47,7 +47,7 @@ class PieceAccount:
     flagged: dict[str, int] = field(default_factory=dict)  # kept documents that deserve a look
     examples: list[tuple[int, str, str]] = field(default_factory=list)  # row, reason, detail
     # A part of the records that nothing read, as dotted keys without list positions -> the records that have
-    # it, and those of them in which it deserves a warning.
+    # it, and those of them in which it may be part of the prompt.
     unread: dict[str, list[int]] = field(default_factory=dict)
     rejected: dict[str, list[int]] = field(default_factory=dict)  # the rows dropped for each reason
     extra_parts: int = 0  # documents beyond the first, of conversations that became several

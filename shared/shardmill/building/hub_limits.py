@@ -12,34 +12,34 @@ EXPANSION = 2.5  # of a compressed or Parquet file
 ID_BYTES = 4
 
 
-def hub_warnings(inputs: Inputs) -> list[str]:
+def hub_notes(inputs: Inputs) -> list[str]:
     """Most sizes are guessed from the sources' bytes, so nothing is refused here."""
-    recipe, warnings, counts = inputs.recipe, [], {}
+    recipe, notes, counts = inputs.recipe, [], {}
     if not recipe.publish.repo:
         return []
     for name, spec in recipe.sets.items():
         tokens = {lane: _tokens(inputs, lane) for lane in spec.weights if not recipe.withheld(lane)}
         counts[name] = spec.expected_files({lane: count for lane, count in tokens.items() if count})
         if spec.file_per_lane:
-            warnings += [
+            notes += [
                 f"`{lane}` will be a file of about {count * ID_BYTES / 1e9:,.0f} GB, and the Hub refuses one over "
                 f"{limits.FILE_BYTES / 1e9:,.0f} GB. {limits.smaller_files(name)}"
                 for lane, count in tokens.items()
                 if count * ID_BYTES > limits.FILE_BYTES
             ]
     crowded = [name for name in counts if counts[name] > limits.FOLDER_ENTRIES]
-    warnings += [
+    notes += [
         f"`{name}` will have about {counts[name]:,} files in one folder, and the Hub refuses more than "
         f"{limits.FOLDER_ENTRIES:,}. {limits.fewer_files(name, recipe.sets[name])}"
         for name in crowded
     ]
     total, largest = 2 * sum(counts.values()), max(counts, key=counts.__getitem__)  # with `documents/`
     if total > limits.SLOW_COMMIT_FILES and not crowded:
-        warnings.append(
+        notes.append(
             f"A first publish will name about {total:,} files in one commit. The Hub refuses more than "
             f"{limits.COMMIT_FILES:,}, and thousands may time out. {limits.fewer_files(largest, recipe.sets[largest])}"
         )
-    return warnings
+    return notes
 
 
 def _tokens(inputs: Inputs, lane: str) -> float:

@@ -80,7 +80,7 @@ def check_released_shards(release: Path, name: str, keys: Collection[str]) -> di
 
     def check(shard: ShardRecord) -> list[Finding]:
         found = check_shard(release, index.tokenizer, index.sets[name], shard, Exclusions()).findings
-        if any(not finding.warning for finding in found):
+        if any(not finding.is_note for finding in found):
             return found
         return found + [
             Finding("hash_integrity", file, WRONG_HASH, shard=shard.index)
@@ -96,13 +96,13 @@ def _build_shards(
 ) -> BuiltShards:
     found: dict[str, tuple[Unit, Placement, int]] = {}
 
-    def notice(each: str, unit: Unit, placement: Placement) -> None:
+    def find(each: str, unit: Unit, placement: Placement) -> None:
         for position, (index, _) in enumerate(placement.shards):
             if each == name and shard_name(index) in keys:
                 found[shard_name(index)] = unit, placement, position
 
     planner, rebuild = ReleasePlanner(inputs, workers, context.progress), f"`{inputs.recipe.name}_{name}`"
-    sets = planner.plan(notice)
+    sets = planner.plan(find)
     if gone := sorted(keys - found.keys()):
         raise ShardmillError(
             f"Set `{name}` has no shard {listed(gone, 5)} with its present inputs. Materialize {rebuild}, "
@@ -144,7 +144,7 @@ def _damaged(release: Path, name: str, keys: Collection[str]) -> list[str]:
     if not (release / INDEX_FILE).exists():
         return []
     checked = check_released_shards(release, name, keys)
-    return [key for key, findings in checked.items() if any(not finding.warning for finding in findings)]
+    return [key for key, findings in checked.items() if any(not finding.is_note for finding in findings)]
 
 
 def _restore(context: BuildContext, inputs: Inputs, unit: Unit, placement: Placement) -> list[str]:

@@ -114,7 +114,7 @@ class ReleasePlanner:
                 planning.lanes[lane].account.merge(account)
             linkable = placed.linkable | linkable
             for note in placed.notes:
-                self.inputs.notices.add(note.subject, note.kind, note.text, note.quiet)
+                self.inputs.notes.add(note.subject, note.kind, note.text)
         return {name: self._record(name) for name in self._layouts}
 
     def lock(self) -> Lock:
@@ -362,7 +362,7 @@ def index_of(planner: ReleasePlanner, sets: dict[str, SetRecord]) -> Index:
             name: each.but(details=each.details | layout_of(each).details(each))
             for name, each in sets.items()
         },
-        doubts=inputs.notices.all(),
+        notes=inputs.notes.all(),
     )
 
 

@@ -19,7 +19,7 @@ from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
 from shardmill.building.earlier_recipes import refuse_other_shards
 from shardmill.building.history import Refresh, refuse_edited_card
-from shardmill.building.hub_limits import hub_warnings
+from shardmill.building.hub_limits import hub_notes
 from shardmill.building.planner import ReleasePlanner, index_of, other_files
 from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
 from shardmill.building.state import (
@@ -76,8 +76,8 @@ def build(recipe: Recipe, settings: Settings | None = None, progress: Progress |
             return Outcome(context.release, index, verdict, False, [ROLLBACK_STANDS], {}, inputs, held=True)
         with loading_ahead(inputs.tokenizer):
             _warm_up()
-            for warning in hub_warnings(inputs):
-                context.progress.say(warning)
+            for note in hub_notes(inputs):
+                context.progress.say(note)
             return context.with_workers(lambda workers: _build(context, inputs, workers))
 
 
@@ -121,7 +121,7 @@ def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: Sha
     others = other_files(planner)
     planned = planner.plan(units.add)
     gate.judge_lanes(planner)
-    report_separators(inputs.extents, inputs.notices)
+    report_separators(inputs.extents, inputs.notes)
     context.progress.stage("Writing shards")
     sets = {name: record.but(shards=units.shards(name)) for name, record in planned.items()}
     index, lock = index_of(planner, sets), planner.lock()

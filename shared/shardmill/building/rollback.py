@@ -8,7 +8,7 @@ from pathlib import Path
 from shardmill.base.disk import scratch_name
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.progress import Progress
 from shardmill.building.context import BuildContext, Settings, open_context
 from shardmill.building.earlier_recipes import edits_since
@@ -158,9 +158,7 @@ def rollback_stands(context: BuildContext, inputs: Inputs) -> bool:
         lock = Lock.read(folder / LOCK_FILE)
     except ShardmillError:  # a damaged copy
         return origin.files == inputs.files_digest
-    return origin.files == inputs.files_digest or _has_same_data(
-        replace(inputs, lock=lock, notices=Notices())
-    )
+    return origin.files == inputs.files_digest or _has_same_data(replace(inputs, lock=lock, notes=Notes()))
 
 
 def _has_same_data(inputs: Inputs) -> bool:

@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 from shardmill.base.digests import engine_sha256
 from shardmill.base.display import listed
 from shardmill.base.errors import DamagedStore, ShardmillError
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.progress import Progress
 from shardmill.base.terminal import size_text
 from shardmill.base.workers import Workers
@@ -137,7 +137,7 @@ class ShrinkGate:
             if not self._has_counts(name):
                 raise self._lane_error(name, size)
             # What is read here must not show in the release.
-            alone = replace(self._inputs, notices=Notices())
+            alone = replace(self._inputs, notes=Notes())
             try:
                 lane = ReleasePlanner(alone, workers, progress).lane_alone(name)
                 for _ in lane:

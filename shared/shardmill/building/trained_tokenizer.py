@@ -11,7 +11,7 @@ from shardmill.base.digests import digest, engine_sha256
 from shardmill.base.disk import scratch_name, write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile, PinnedTraining
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.progress import Progress
 from shardmill.base.terminal import size_text
 from shardmill.base.workers import Workers
@@ -54,7 +54,7 @@ def with_trained_tokenizer(context: Context, inputs: Inputs, may_train: bool) ->
         with contextlib.suppress(ShardmillError):
             found = _found(context, PinnedTraining.read(note))
         if not found and not may_train:
-            inputs.notices.add("", "untrained_tokenizer", _due(spec.train, pin))
+            inputs.notes.add("", "untrained_tokenizer", _due(spec.train, pin))
             return replace(inputs, tokenizer=untrained(spec, inputs.store.root / "untrained", full_size=True))
         if not found:
             context.progress.say(_due(spec.train, pin))
@@ -71,7 +71,7 @@ def with_trained_tokenizer(context: Context, inputs: Inputs, may_train: bool) ->
         raise ShardmillError(OTHER_TOKENIZER)
     pin = pin or found[0]
     if pin.vocab_size < spec.train.vocab_size:
-        inputs.notices.add(
+        inputs.notes.add(
             "",
             "small_vocabulary",
             f"The tokenizer has {pin.vocab_size:,} tokens, not {spec.train.vocab_size:,}: its "
@@ -132,7 +132,7 @@ def _for_sampling(inputs: Inputs) -> Inputs:
     """Every lane, with no source pinned, so that the order in which files came decides nothing."""
     recipe = inputs.recipe
     whole = Inputs.find(recipe, inputs.store, inputs.lock, inputs.locked, recipe.used_lanes)
-    return replace(whole, lock=Lock(filter_files=inputs.lock.filter_files), locked=False, notices=Notices())
+    return replace(whole, lock=Lock(filter_files=inputs.lock.filter_files), locked=False, notes=Notes())
 
 
 def _inputs_key(inputs: Inputs) -> str:

@@ -123,7 +123,7 @@ def _check_held_out(
         return
     if len(ngrams.matches(block.ids, block.starts[searched], block.stops[searched])):
         message = f"shares a run of {held.words} words with the held-out `{name}`"
-        yield Finding("exclusions", shard.files["ids"], message, warning=held.action == "report")
+        yield Finding("exclusions", shard.files["ids"], message, is_note=held.action == "report")
 
 
 @functools.lru_cache(maxsize=16)
@@ -156,9 +156,7 @@ class Duplicates:
             for name, lane in record.lanes.items()
             if (across or lane.dedup) and not lane.account.repeated
         }
-        self._parts = {
-            name: SeenHashes() for name in self._seen if record.lanes[name].account.extra_parts
-        }
+        self._parts = {name: SeenHashes() for name in self._seen if record.lanes[name].account.extra_parts}
 
     def check(self, shard: ShardRecord, hashed_documents: DocumentHashes) -> Iterator[Finding]:
         if hashed_documents.hashes:

@@ -21,7 +21,7 @@ from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, SetRecord, ShardRecord
 
 # These grow with a refresh, and no shard's check reads them.
-_UNREAD = {"lanes": {"__all__": {"account", "funnel", "compared"}}}
+_UNREAD = {"lanes": {"__all__": {"account", "funnel", "fates", "weight", "compared"}}}
 
 
 class ReportCache:
@@ -59,7 +59,7 @@ def _report(path: Path, trusted: bool, arguments: tuple[Any, ...]) -> ShardRepor
         with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             return _load(path)
     report = check_shard(*arguments)
-    if all(finding.warning for finding in report.findings):
+    if all(finding.is_note for finding in report.findings):
         _save(path, report)
     return report
 

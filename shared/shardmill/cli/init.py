@@ -127,8 +127,8 @@ def init(
         _show_sample(survey)
     for decision in draft.decisions():
         show(decision, "yellow")
-    for notice in started.notices:
-        show(notice.text, "dim")
+    for note in started.notes:
+        show(note.text, "dim")
     show(f"\nWrote {started.path}, with one {started.layout} set. Next:", "bold")
     show(f"  shardmill build {draft.name if output is None else shlex.quote(str(started.path))}")
     show(f"  shardmill inspect out/{draft.name}")

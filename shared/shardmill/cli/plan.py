@@ -37,8 +37,8 @@ def _show(found: BuildPlan) -> None:
     show_table(
         HEADER, [(name, found.kinds[name] or "?", *_cells(lane)) for name, lane in found.lanes.items()]
     )
-    for warning in found.warnings:
-        show(f"Warning: {warning}", "yellow")
+    for note in found.warnings:
+        show(f"Note: {note}", "dim")
     if found.up_to_date:
         return
     show()

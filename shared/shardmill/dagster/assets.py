@@ -12,7 +12,7 @@ from shardmill.api.history import BuildRecord, RecipeVersions, SourceSummary, bu
 from shardmill.base.disk import write_whole
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import WARNING
+from shardmill.base.notes import PREFIX
 from shardmill.building.partial import build_lane, build_shards, build_tokenizer, check_released_shards
 from shardmill.building.release import recheck
 from shardmill.building.shrinking import Shrank
@@ -210,8 +210,12 @@ def _release(step: Step) -> Done:
         view.ahead += [Page(node, made, node.version, "gone", "", note.copy, key) for key in gone]
         view.found[node.asset] = {key: [] for key in gone}
         return Done(view, keys or [None])
-    notable = [change.removeprefix(WARNING) for change in outcome.changes if change.startswith(WARNING)]
-    for note_text in [*outcome.index.notices(outcome.index.sets[node.name]), *notable]:
+    notable = [change.removeprefix(PREFIX) for change in outcome.changes if change.startswith(PREFIX)]
+    for note_text in [
+        *outcome.index.notices(record := outcome.index.sets[node.name]),
+        *outcome.index.notes_on(record),
+        *notable,
+    ]:
         step.progress.say(f"Note: {note_text}")
     if outcome.held:
         step.progress.say(view.disk.status(step.outline))

@@ -10,8 +10,8 @@ import dagster as dg
 
 from shardmill.api.history import LastBuild, SourceSummary
 from shardmill.base.display import listed, plain, printable, reasons, table
-from shardmill.base.history import WARNING
 from shardmill.base.lock import PinnedTraining
+from shardmill.base.notes import PREFIX
 from shardmill.lanes.account import LaneAccount
 from shardmill.layouts import layout_of
 from shardmill.release.findings import Finding, shard_name
@@ -55,7 +55,7 @@ def _table(rows: Sequence[Entries]) -> dg.MetadataValue | None:
 
 def _notes(index: Index, record: SetRecord) -> list[str]:
     """Those that concern the set, and its own lanes and sources."""
-    return index.but(doubts=tuple(each.but(quiet=False) for each in index.doubts)).notices(record)
+    return [*index.notices(record), *index.notes_on(record)]
 
 
 def lacks_preview(entries: Entries) -> bool:
@@ -176,7 +176,7 @@ def release(released: LastBuild, name: str, log: Sequence[Entry]) -> Entries:
             "lanes": _table(rows),
             "dropped": _list(f"`{lane}`: {text}" for lane, text in dropped.items() if text),
             "withheld": ", ".join(lane for lane, each in record.lanes.items() if each.withheld),
-            "changes": _list(why.removeprefix(WARNING) for entry in log[:1] for why in entry.why),
+            "changes": _list(why.removeprefix(PREFIX) for entry in log[:1] for why in entry.why),
             "added and taken away": len(log) > 1 and _table(_differences(log[1], log[0], name)),
             "history": _table(list(_history(log, name))),
             "sample": index.sample
@@ -203,7 +203,7 @@ def _differences(before: Entry, now: Entry, name: str) -> list[Entries]:
 def _history(log: Sequence[Entry], name: str) -> Iterator[Entries]:
     counts = [sum(size.documents for key, size in e.lanes.items() if key.startswith(f"{name}/")) for e in log]
     for entry, count, before in zip(log[:ROWS_SHOWN], counts, [*counts[1:], 0], strict=False):
-        why = [line.removeprefix(WARNING).replace("`", "") for line in entry.why]
+        why = [line.removeprefix(PREFIX).replace("`", "") for line in entry.why]
         yield {
             "release": entry.digest[:12] + ("" if entry.kept else " (not kept)"),
             "when": f"{entry.time[:10]} {entry.time[11:16]} UTC",
@@ -233,7 +233,7 @@ def faults_text(findings: Iterable[Finding]) -> str:
     """One fault often fails several checks, and one file several ways. Each file is named once."""
     by_file = defaultdict[str, list[Finding]](list)
     for finding in findings:
-        if not finding.warning:
+        if not finding.is_note:
             by_file[finding.file].append(finding)
     lines = [f"{same[0]} [{', '.join(dict.fromkeys(f.check for f in same))}]" for same in by_file.values()]
     return listed(lines, FAULTS_SHOWN)
@@ -241,7 +241,7 @@ def faults_text(findings: Iterable[Finding]) -> str:
 
 def check_result(key: dg.AssetCheckKey, findings: Sequence[Finding], advice: str) -> dg.AssetCheckResult:
     own = [finding for finding in findings if finding.check == key.name]
-    failures, notes = ([str(f) for f in own if f.warning is note] for note in (False, True))
+    failures, notes = ([str(f) for f in own if f.is_note is note] for note in (False, True))
     said = (
         f"{listed(failures, FAULTS_SHOWN)}. {advice}" if failures else notes and f"Note: {listed(notes, 3)}"
     )

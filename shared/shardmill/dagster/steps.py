@@ -142,7 +142,7 @@ class LoggedProgress(Progress):
             self._start()
 
     def say(self, text: str) -> None:
-        self._log.info(printable(text.replace("Warning: ", "Note: ")))
+        self._log.info(printable(text))
 
     def close(self) -> None:
         self._closed.set()

@@ -211,11 +211,11 @@ def by_partition(shards: Iterable[ShardRecord], findings: Iterable[Finding]) -> 
 def by_shard(shards: Sequence[ShardRecord], findings: Sequence[Finding]) -> list[Finding]:
     """The shards' findings. A fault in a whole file counts against its shards, unless it was traced to one."""
     placed = [finding for finding in findings if finding.shard is not None]
-    failed, holders = {f.shard for f in placed if not f.warning}, defaultdict(list)
+    failed, holders = {f.shard for f in placed if not f.is_note}, defaultdict(list)
     for shard in shards:
         for file in shard.files.values():
             holders[file].append(shard.index)
     for finding in findings:
-        if finding.shard is None and not finding.warning and failed.isdisjoint(holders[finding.file]):
+        if finding.shard is None and not finding.is_note and failed.isdisjoint(holders[finding.file]):
             placed += map(finding.at, holders[finding.file])
     return placed

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.base.errors import Rejected
 from shardmill.base.models import Model
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import PieceAccount
 from shardmill.filters.redaction import redacted
 from shardmill.lanes.questions import SourceTotals, questions
@@ -81,7 +81,7 @@ class OpenAccount:
             for question in questions(totals, recipe.sources[source], recipe.lanes[lane], ended):
                 raise question.for_recipe(lane, source)
 
-    def report(self, lane: str, recipe: Recipe, notices: Notices) -> None:
+    def report(self, lane: str, recipe: Recipe, notes: Notes) -> None:
         """Stops on what the recipe has not answered, and adds the notes."""
         self.stop_on_questions(lane, recipe, ended=True)
         found: dict[str, list[str]] = {}
@@ -100,7 +100,7 @@ class OpenAccount:
                 found.setdefault(kind, []).extend([f"{subject}: {text}"] * bool(text))
         for kind, said_of_each in found.items():
             if said_of_each:
-                notices.add(lane, kind, " ".join(said_of_each), quiet=True)
+                notes.add(lane, kind, " ".join(said_of_each))
 
     def drop(self, lengths: np.ndarray, reason: str) -> None:
         """Takes out documents that were counted as kept."""

@@ -85,7 +85,7 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
             f"Held-out `{name}` differs from the lock's. Restore it, or build without --locked."
         )
     if unmatched and spec.field:  # without it, they are the records' ids and labels
-        inputs.notices.add(
+        inputs.notes.add(
             name,
             "too_short",
             f"Held-out `{name}`: {unmatched:,} of {texts + unmatched:,} texts are not searched for. With under "

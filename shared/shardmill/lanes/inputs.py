@@ -9,7 +9,7 @@ from shardmill.base.digests import digest, engine_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock, PinnedFile, PinnedSet, PinnedTokenizer, PinnedTraining, locate
 from shardmill.base.models import Model
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import Store
 from shardmill.filters.files import FilterFile, find_filter_files
 from shardmill.filters.removals import Removals
@@ -54,11 +54,11 @@ class Inputs:
     files: dict[str, list[InputFile]]  # by source
     held_out: dict[str, list[InputFile]]
     functions: dict[tuple[str, str], Function]  # by lane and key
-    notices: Notices = field(default_factory=Notices)
+    notes: Notes = field(default_factory=Notes)
     trained: PinnedTraining | None = None
 
     def __post_init__(self) -> None:
-        self._listed = [notice.text for notice in self.notices.all()]  # skipped files show only here
+        self._listed = [note.text for note in self.notes.all()]  # skipped files show only here
 
     @classmethod
     def find(cls, recipe: Recipe, store: Store, lock: Lock, locked: bool, lanes: list[str]) -> Self:
@@ -68,15 +68,15 @@ class Inputs:
         for name in sorted(needed) if locked else ():
             if not lock.sources.get(name) and not recipe.sources[name].optional:
                 raise locked_mismatch(name, "it was added")
-        notices = Notices()
+        notes = Notes()
         files = {
             name: list_source(
-                name, source, recipe, store, lock.sources.get(name, ()) if locked else None, notices
+                name, source, recipe, store, lock.sources.get(name, ()) if locked else None, notes
             )
             for name, source in recipe.sources.items()
             if name in needed
         }
-        files = without_withheld(files, recipe, store, notices)
+        files = without_withheld(files, recipe, store, notes)
         held_out = {
             name: list_source(name, held, recipe, store, lock.held_out_files.get(name) if locked else None)
             for name, held in recipe.held_out.items()
@@ -95,7 +95,7 @@ class Inputs:
             for lane in lanes
             for key, call in recipe.lanes[lane].filter_calls.items()
         }
-        return cls(recipe, store, lock, locked, tokenizer, files, held_out, functions, notices)
+        return cls(recipe, store, lock, locked, tokenizer, files, held_out, functions, notes)
 
     @cached_property
     def extents(self) -> dict[str, list[Extent]]:

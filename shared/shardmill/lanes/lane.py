@@ -123,7 +123,7 @@ class Lane:
         self.account.examples = [
             Example(where=self._locate(s, row), reason=reason) for s, row, reason, _ in faults
         ]
-        self.account.report(self.name, self._inputs.recipe, self._inputs.notices)
+        self.account.report(self.name, self._inputs.recipe, self._inputs.notes)
         self._screening.report(self.account.dropped)
         return self.account.close()
 
@@ -221,7 +221,7 @@ class Lane:
             )
         fix = "Raise `seq_len`" if layout.long_rule == "split" else "`long: split` or a larger `seq_len`"
         verb = " to keep them." if layout.long_rule == "split" else " would keep them."
-        self._inputs.notices.add(self.name, f"long_{layout.width}", f"{loss} {fix}{verb}", quiet=True)
+        self._inputs.notes.add(self.name, f"long_{layout.width}", f"{loss} {fix}{verb}")
 
     def _pin(self, stored: TokenizedPiece) -> None:
         extent, number = stored.slot.extent, stored.slot.number

@@ -105,7 +105,9 @@ class _LaneSplitter:
         if not original or not _keeps(self._spec, self._lane, previous):
             return self._drawn()
         pins, present = list(dict.fromkeys(original + current)), set(current)
-        found = find(self._lane, pins, lambda part, pin: pin in present and self._is_unchanged(part), self._is_whole)
+        found = find(
+            self._lane, pins, lambda part, pin: pin in present and self._is_unchanged(part), self._is_whole
+        )
         if not found and original == current and all(map(self._is_same_file, map(file_of, current))):
             return self._drawn()  # the same files now give other documents, as after a new seed or separator
         rule, picks = (

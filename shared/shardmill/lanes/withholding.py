@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import Store
 from shardmill.recipe.lane import LaneSpec
 from shardmill.recipe.model import Recipe
@@ -14,7 +14,7 @@ from shardmill.sources.listing import list_source
 
 
 def without_withheld(
-    files: dict[str, list[InputFile]], recipe: Recipe, store: Store, notices: Notices
+    files: dict[str, list[InputFile]], recipe: Recipe, store: Store, notes: Notes
 ) -> dict[str, list[InputFile]]:
     """`files` are by source. A withheld lane counts even if no set uses it."""
     kept = dict(files)
@@ -46,7 +46,7 @@ def without_withheld(
             text = (
                 f"Source `{source}` leaves out {count:,} file{'s' * (count > 1)} that a withheld lane holds."
             )
-            notices.add(source, "withheld_files", text)
+            notes.add(source, "withheld_files", text)
     return kept
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from shardmill.base.lock import Lock, PinnedSet
-from shardmill.base.notices import Notice
+from shardmill.base.notes import Note
 from shardmill.base.store import Store
 from shardmill.base.workers import Workers
 from shardmill.lanes.account import OpenAccount
@@ -46,7 +46,7 @@ class Placed:
     # By lane, then by file and piece: why it left out a document, where that is not `Layout.unplaced`.
     unplaced: dict[str, dict[tuple[int, int], dict[int, str]]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)  # for the index
-    notes: tuple[Notice, ...] = ()
+    notes: tuple[Note, ...] = ()
     linkable: dict[str, Any] = field(
         default_factory=dict
     )  # what each lane wrote, for later sets' links to it

@@ -13,7 +13,7 @@ SAMPLE = (
     "Set `SHARDMILL_PROFILE=full` to build the same assets from the real upstreams, or write a recipe for "
     "your own files."
 )
-SHORT = 200  # characters of a remark on a set's figures, which is repeated where it applies
+SHORT = 200  # characters of a sentence on a set's figures, which is repeated where it applies
 
 
 def card(index: Index) -> str:
@@ -121,7 +121,7 @@ def _sources(index: Index) -> list[str]:
         "## Sources",
         "Each lane stays under the terms of its sources.",
         table(header, rows),
-        *map(plain, index.remarks()),
+        *map(plain, index.notes_on()),
     ]
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from shardmill.base.models import Model
 from shardmill.recipe.fields import Base, Count, Strings
@@ -29,6 +29,8 @@ class Training(Model):
 
 
 class TokenizerSpec(Model):
+    model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["path"]}, {"required": ["train"]}]})
+
     path: str = Field("", description="A Hub repo, a folder, a `tokenizer.json` or a SentencePiece `.model`.")
     train: Training | None = Field(None, description="Train one on the lanes' text, in place of `path`.")
     file: str | None = Field(None, description="The tokenizer's file within the repo or folder.")

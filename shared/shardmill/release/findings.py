@@ -27,7 +27,7 @@ class Finding:
     check: str
     file: str
     message: str  # continues a sentence that starts with the file's name
-    warning: bool = False
+    is_note: bool = False  # else the check fails
     shard: int | None = None
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ class Verdict:
     def failures(
         self, name: str | None = None, check: str | None = None, shard: int | None = None
     ) -> list[Finding]:
-        return [finding for finding in self.select(name, check, shard) if not finding.warning]
+        return [finding for finding in self.select(name, check, shard) if not finding.is_note]
 
     def select(
         self, name: str | None = None, check: str | None = None, shard: int | None = None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, model_validator
+from pydantic import ConfigDict, Field, JsonValue, NonNegativeInt, model_validator
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, Stored
-from shardmill.base.notices import Notice
+from shardmill.base.notes import Note
 from shardmill.lanes.account import LaneAccount
 from shardmill.lanes.fates import FatesRecord
 from shardmill.lanes.funnel import Funnel
@@ -160,6 +160,8 @@ class HeldOutRecord(Model):
 
 
 class Index(Stored):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: int = FORMAT  # 1 lacks only keys that have defaults
     name: Name
     description: str = ""
@@ -173,18 +175,17 @@ class Index(Stored):
     sources: dict[Name, SourceRecord]
     held_out: dict[Name, HeldOutRecord] = {}
     sets: dict[Name, SetRecord]
-    doubts: tuple[Notice, ...] = ()
+    notes: tuple[Note, ...] = Field((), alias="doubts")  # the name in the file and in `inspect --json`
 
     def notices(self, record: SetRecord | None = None) -> list[str]:
-        """The warnings that concern one set, or any: the sources' own, then the build's."""
+        """What the recipe states about the sources of one set, or of any."""
         subjects = self._subjects(record)
-        own = [source.notice for name, source in self.sources.items() if name in subjects and source.notice]
-        raised = [each.text for each in self.doubts if each.subject in subjects and not each.quiet]
-        return list(dict.fromkeys(own + raised))
+        own = (source.notice for name, source in self.sources.items() if name in subjects)
+        return list(dict.fromkeys(filter(None, own)))
 
-    def remarks(self) -> list[str]:
-        """What is listed quietly."""
-        return [each.text for each in self.doubts if each.quiet]
+    def notes_on(self, record: SetRecord | None = None) -> list[str]:
+        subjects = self._subjects(record)
+        return list(dict.fromkeys(note.text for note in self.notes if note.subject in subjects))
 
     def _subjects(self, record: SetRecord | None) -> set[str]:
         records = [record] if record else self.sets.values()
@@ -194,7 +195,7 @@ class Index(Stored):
             for lane, entry in each.lanes.items()
             for name in (each.name, lane, entry.link or "", *entry.sources)
         }
-        return names | {"", *self.held_out, *(() if record else (each.subject for each in self.doubts))}
+        return names | {"", *self.held_out, *(() if record else (each.subject for each in self.notes))}
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def public_index(index: Index, lock: Lock) -> Index:
         sources={name: _unnamed(each) if name in hidden else each for name, each in index.sources.items()},
         # The hashes of the held-out texts stay behind, so the copy's check searches no lane for them.
         held_out={name: _with(held, lanes=()) for name, held in index.held_out.items()},
-        doubts=tuple(note for note in index.doubts if notes_stay or note.subject not in subjects),
+        notes=tuple(note for note in index.notes if notes_stay or note.subject not in subjects),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import PinnedFile
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import Store
 from shardmill.recipe.functions import find_function
 from shardmill.recipe.model import Recipe
@@ -26,7 +26,7 @@ def list_source(
     recipe: Recipe,
     store: Store,
     pinned: Sequence[PinnedFile] | None = None,
-    notices: Notices | None = None,
+    notes: Notes | None = None,
 ) -> list[InputFile]:
     """The source's files as they are now, or, given `pinned`, at the upstream commits in the lock."""
     try:
@@ -38,7 +38,7 @@ def list_source(
             if not files and not spec.optional:
                 raise ShardmillError(f"{spec.loader.function} returned no records.")
             return files
-        return _list_paths(name, spec, recipe, store, pinned, notices or Notices())
+        return _list_paths(name, spec, recipe, store, pinned, notes or Notes())
     except ShardmillError as error:
         raise ShardmillError(f"Source `{name}`: {error}") from None
 
@@ -87,7 +87,7 @@ def _list_paths(
     recipe: Recipe,
     store: Store,
     pinned: Sequence[PinnedFile] | None,
-    notices: Notices,
+    notes: Notes,
 ) -> list[InputFile]:
     listings = []
     for path in spec.path:
@@ -105,7 +105,7 @@ def _list_paths(
             if selection.unread["withheld_files"]
             else "`ignore` leaves out every file."
         )
-    selection.report(name, notices)
+    selection.report(name, notes)
     used, columnar = _used(name, spec, recipe), (None, "parquet", "arrow")
     return [
         replace(file, used=used) if (spec.format or format_by_name(file.name)) in columnar else file
@@ -128,7 +128,7 @@ def _withheld(name: str, spec: SourceSpec, recipe: Recipe, store: Store) -> set[
         file.version
         for source, secret in sources.items()
         if secret.on_hub == spec.on_hub
-        for file in _list_paths(source, secret.but(optional=True), recipe, store, None, Notices())
+        for file in _list_paths(source, secret.but(optional=True), recipe, store, None, Notes())
     }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock, PinnedFile, PinnedPiece
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading, SourceSpec
 from shardmill.sources.computed import GeneratedFile, under_pinned_key
@@ -213,7 +213,7 @@ _READ_AS = {
 }
 
 
-def report_separators(extents: Mapping[str, list[Extent]], notices: Notices) -> None:
+def report_separators(extents: Mapping[str, list[Extent]], notes: Notes) -> None:
     """Says how text files were found to be divided, unless that is by line."""
     for source, own in extents.items():
         pins = (extent.pin for extent in own if extent.taken and "start" in extent.pin.detected)
@@ -225,7 +225,7 @@ def report_separators(extents: Mapping[str, list[Extent]], notices: Notices) -> 
         ]
         if ways:
             text = f"Source `{source}` reads {' and '.join(ways)}. Set `separator` to change that."
-            notices.add(source, "separator", text, quiet=True)
+            notes.add(source, "separator", text)
 
 
 def _as_locked(source: str, files: list[InputFile], history: dict[str, History]) -> list[InputFile]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shardmill.base.digests import digest
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
-from shardmill.base.notices import Notices
+from shardmill.base.notes import Notes
 from shardmill.base.store import Store
 from shardmill.recipe.source import HeldOutSpec, SourceSpec
 from shardmill.sources.archives import Member
@@ -56,9 +56,9 @@ class Listed(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     files: list[InputFile]
-    unread: dict[str, list[str]]  # a notice's kind -> the files that it is about
+    unread: dict[str, list[str]]  # a note's kind -> the files that it is about
 
-    def report(self, source: str, notices: Notices) -> None:
+    def report(self, source: str, notes: Notes) -> None:
         for kind, names in self.unread.items():
             if names:
                 text = _NOTICES[kind].format(
@@ -66,7 +66,7 @@ class Selection:
                     names=listed(names, NAMES_SHOWN),
                     suffixes=count_by_suffix(names),
                 )
-                notices.add(source, kind, f"Source `{source}` {text}", quiet=kind == "side_files")
+                notes.add(source, kind, f"Source `{source}` {text}")
 
 
 def select(

@@ -21,7 +21,7 @@ from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings
 from shardmill.building.earlier_recipes import edits_since
-from shardmill.building.hub_limits import BYTES_PER_TOKEN, EXPANSION, ID_BYTES, hub_warnings
+from shardmill.building.hub_limits import BYTES_PER_TOKEN, EXPANSION, ID_BYTES, hub_notes
 from shardmill.building.kept import History
 from shardmill.building.planner import ReleasePlanner
 from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
@@ -293,7 +293,7 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
         lanes=lanes,
         kinds=kinds,
         disks=_disks(context, store_bytes, 0 if up_to_date else shard_bytes),
-        warnings=[notice.text for notice in inputs.notices.all() if not notice.quiet] + hub_warnings(inputs),
+        warnings=[note.text for note in inputs.notes.all()] + hub_notes(inputs),
     )
 
 

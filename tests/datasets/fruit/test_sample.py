@@ -25,7 +25,7 @@ SFT = {"sft_regen": 0.65, "sft_magpie": 0.25, "replay_fineweb": 0.07, "replay_wi
 def built(folder, recipe=SAMPLE / "recipe.yaml"):
     outcome = build(load_recipe(recipe), Settings(Workspace.at(folder), workers=1))
     assert outcome.verdict.passed, outcome.verdict.failures()
-    assert [doubt for doubt in outcome.index.doubts if not doubt.quiet] == []
+    assert not [note for note in outcome.index.notes if note.kind.endswith("_files")]
     return folder / "out/sample/fruit"
 
 

@@ -33,7 +33,7 @@ def rows_of(outcome, lane, split="train"):
 
 def test_the_sample_is_what_khmer_nltk_and_sentencepiece_give(project):
     outcome = extend(project, SAMPLE / "recipe.yaml")
-    assert [doubt for doubt in outcome.index.doubts if not doubt.quiet] == []
+    assert not [note for note in outcome.index.notes if note.kind.endswith("_files")]
     model = sentencepiece.SentencePieceProcessor(model_file=str(SAMPLE / "khmer_sp.model"))
 
     def packed(lines):

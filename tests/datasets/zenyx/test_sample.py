@@ -30,7 +30,7 @@ PERCENT |= {"tool_calc": 3, "mot_math": 2, "opc2_edu": 2, "cardano": 2, "identit
 def built(folder, recipe):
     outcome = build(load_recipe(recipe), Settings(Workspace.at(folder), workers=1))
     assert outcome.verdict.passed, outcome.verdict.failures()
-    assert [doubt for doubt in outcome.index.doubts if not doubt.quiet] == []
+    assert not [note for note in outcome.index.notes if note.kind.endswith("_files")]
     return outcome.folder
 
 

@@ -29,4 +29,4 @@ def decoded(project, lane):
 
 
 def notes_of(outcome):
-    return {notice.kind: notice.text for notice in outcome.index.doubts}
+    return {notice.kind: notice.text for notice in outcome.index.notes}

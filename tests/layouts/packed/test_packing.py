@@ -109,7 +109,7 @@ def test_1000_rows_are_99_percent_full(packing, kind, low, high):
 def test_a_set_that_cannot_be_tight_says_so(packing):
     packing.jsonl("a.jsonl", [packing.chat(40, n) for n in range(1000)])
     (warning,) = packing.pack({"a": 1}, seq_len=64).verdict.select()
-    assert warning.warning
+    assert warning.is_note
     assert "37.5% padding" in warning.message
 
 

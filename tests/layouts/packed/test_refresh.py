@@ -189,5 +189,5 @@ def test_such_copies_are_dropped_under_a_lock_of_format_1_too(packing):
 
 def test_a_share_too_small_for_one_document_is_a_warning(packing):
     (warning,) = packing.pack({"a": 0.9999, "b": 0.0001}, seq_len=256, rows=8).verdict.select()
-    assert warning.warning
+    assert warning.is_note
     assert "no document from `b`: a share of 0.0001" in warning.message

@@ -167,7 +167,7 @@ def test_an_unused_column_is_never_decoded_but_is_reported(project):
         data[start : start + 100] = b"\xff" * 100
     (project.folder / "a.parquet").write_bytes(data)
     project.recipe({"s": "a.parquet"})
-    said = " ".join(notice.text for notice in project.build().index.doubts)
+    said = " ".join(notice.text for notice in project.build().index.notes)
     assert project.documents("s") == texts(300)
     assert "embedding" in said and "image" in said
     project.recipe({"s": "a.parquet"}, lanes={"s": {"where": {"image.path": "a.png"}}})

@@ -9,7 +9,7 @@ import pytest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.building.context import open_context
-from shardmill.building.hub_limits import hub_warnings
+from shardmill.building.hub_limits import hub_notes
 from shardmill.hub.client import Repo
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.fetch import fetch
@@ -228,7 +228,7 @@ def test_the_hubs_limits_are_said_before_the_build(project, spec, lane, message)
     def said(**keys):
         path = project.recipe({"web": "web.jsonl"}, lanes={"web": lane}, sets={"main": spec}, publish=keys)
         with open_context(load_recipe(path), project.settings(), Progress()) as context:
-            return hub_warnings(context.inputs())
+            return hub_notes(context.inputs())
 
     project.jsonl("web.jsonl", texts(400))
     assert [message in each for each in said(repo=REPO)] == [True] * bool(message)

@@ -181,7 +181,7 @@ def check_flat(folder: Path, names: list[str]) -> Iterator[Finding]:
         # A trainer normalizes the weights, and a copy without its withheld lane may not have.
         if not math.isclose(total := sum(weights.values()), 1, abs_tol=1e-6):
             message = f"has weights that add up to {total:g}, not 1"
-            yield Finding("mixture_shares", FLAT_MANIFEST, message, warning=0 < total < 1)
+            yield Finding("mixture_shares", FLAT_MANIFEST, message, is_note=0 < total < 1)
     lanes = [name.removesuffix(".u32") for name in names if name.endswith(".u32")]
     for lane in weights:
         if lane not in lanes:

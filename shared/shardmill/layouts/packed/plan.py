@@ -11,7 +11,7 @@ import orjson
 from shardmill.base.digests import digest, draw
 from shardmill.base.display import reasons
 from shardmill.base.errors import ShardmillError
-from shardmill.base.notices import Notice
+from shardmill.base.notes import Note
 from shardmill.filters.chain import RULES_VERSION
 from shardmill.lanes.job import TOKENS_VERSION
 from shardmill.lanes.parts import LanePiece
@@ -85,13 +85,13 @@ class PackedPlanner:
             stored=frozenset(self._tasks.keys),
         )
 
-    def _left_out(self, states: dict[str, LaneState]) -> Iterator[Notice]:
+    def _left_out(self, states: dict[str, LaneState]) -> Iterator[Note]:
         if shares := [
             f"{1 - state.epochs:.0%} of `{lane}`" for lane, state in states.items() if state.epochs < 0.99
         ]:
             limit = "`mix` and `rows`" if self._spec.rows else "`mix`"
             text = f"Set `{self._name}` leaves out {', '.join(shares)}. Without {limit} it would take every document."
-            yield Notice(subject=self._name, kind="left_out", text=text, quiet=True)
+            yield Note(subject=self._name, kind="left_out", text=text)
 
     def _training(self) -> dict[str, tuple[int, ...]]:
         spec, planning, done = self._spec, self._planning, 0

@@ -119,8 +119,14 @@ class Rows(Layout[RowsSpec]):
         drawn = [survey for survey in surveys.values() if not survey.has_validation]
         total = sum(survey.documents for survey in drawn)
         # Each lane's validation documents must fill a row, whatever their lengths turn out to be.
-        needed = max((math.ceil(4 * width * len(drawn) / np.median(each.lengths)) for each in drawn), default=0)
-        held = max(needed, min(5000, int(VALIDATION_SHARE * total))) if needed <= 5 * VALIDATION_SHARE * total else 0
+        needed = max(
+            (math.ceil(4 * width * len(drawn) / np.median(each.lengths)) for each in drawn), default=0
+        )
+        held = (
+            max(needed, min(5000, int(VALIDATION_SHARE * total)))
+            if needed <= 5 * VALIDATION_SHARE * total
+            else 0
+        )
         for documents in dict.fromkeys([held, 0]):
             yield {
                 "seq_len": (width, "the width of a row"),

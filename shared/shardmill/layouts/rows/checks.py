@@ -83,7 +83,7 @@ def check_shares(spec: RowsSpec, record: SetRecord, counted: dict[str, Counts]) 
                 if ALREADY_IN_SET in lane.account.dropped
                 else "it fills no row"
             )
-            yield Finding("mixture_shares", INDEX_FILE, f"has no shard of `{name}`: {cause}", warning=True)
+            yield Finding("mixture_shares", INDEX_FILE, f"has no shard of `{name}`: {cause}", is_note=True)
     for shard in record.shards:
         named = shard.files == file_names(spec, shard.index) and (shard.index >= 0) == (
             shard.split == "train"

@@ -38,5 +38,6 @@ def public_notes(release: Located, lanes: dict[str, Collection[str]]) -> list[st
     notes = []
     for name, own in lanes.items():
         record = index.sets[name]
-        notes += index.notices(record.but(lanes={lane: record.lanes[lane] for lane in own}))
+        exported = record.but(lanes={lane: record.lanes[lane] for lane in own})
+        notes += [*index.notices(exported), *index.notes_on(exported)]
     return [note for note in notes if not any(f"`{lane}`" in note for lane in hidden)]

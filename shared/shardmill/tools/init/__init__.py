@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from shardmill.base.disk import locked, scratch_name
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock
-from shardmill.base.notices import Notice, Notices
+from shardmill.base.notes import Note, Notes
 from shardmill.base.progress import Progress
 from shardmill.base.store import Store
 from shardmill.building.context import Settings
@@ -59,7 +59,7 @@ class Started:
     path: Path
     draft: Draft
     layout: str
-    notices: tuple[Notice, ...]  # as a build would give them, for as much as was read
+    notes: tuple[Note, ...]  # as a build would give them, for as much as was read
 
 
 def start(
@@ -88,13 +88,13 @@ def start(
         raise ShardmillError(f"out/{name} exists, and a build would replace it. Give another --name.")
     try:
         with locked(settings.workspace.store_lock, shared=True):
-            store, notices = settings.workspace.store, Notices()
+            store, notes = settings.workspace.store, Notes()
             size = _size_to_train(tokenizer)
             loaded, eos = (_untrained(size, store), None) if size else _tokenizer(tokenizer)
             surveys, crawls = {}, {}
             for source, given in specs.items():
                 spec = with_files_settled(source, given, store, guesses)
-                files = list_source(source, spec, Recipe.model_construct(), store, None, notices)  # type: ignore[call-arg]
+                files = list_source(source, spec, Recipe.model_construct(), store, None, notes)  # type: ignore[call-arg]
                 masks = not layout or LAYOUTS[layout].has_masks
                 found = survey_source(
                     source, spec, files, given_choice(fields), conditions, loaded, store, masks
@@ -116,7 +116,7 @@ def start(
             }
             draft = Draft(name, size or named, eos, paths, validation_paths, surveys, guesses, crawls)
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft, keys = _first_that_builds(draft, layout, path, settings, notices)
+            draft, keys = _first_that_builds(draft, layout, path, settings, notes)
         with path.open("x", encoding="utf-8") as file:
             file.write(draft.text(keys))
         with contextlib.suppress(FileExistsError), path.with_name(SCHEMA_FILE.name).open("xb") as schema:
@@ -125,7 +125,7 @@ def start(
         raise ShardmillError(
             f"{Path(error.filename or path).name} cannot be written: {error.strerror}."
         ) from None
-    return Started(path, draft, str(keys["layout"][0]), notices.all())
+    return Started(path, draft, str(keys["layout"][0]), notes.all())
 
 
 def _conditions(arguments: Sequence[str]) -> dict[str, Condition]:
@@ -154,7 +154,7 @@ def _with_own_validation(found: Survey, paths: list[str], store: Store) -> Surve
         return found
     spec = found.spec.but(split="validation", path=tuple(paths) or found.spec.path)
     try:
-        files = list_source(found.name, spec, Recipe.model_construct(), store, None, Notices())  # type: ignore[call-arg]
+        files = list_source(found.name, spec, Recipe.model_construct(), store, None, Notes())  # type: ignore[call-arg]
     except ShardmillError:  # the rows are in files that are named for training
         return found
     return with_validation(found, spec, files, store)
@@ -209,7 +209,7 @@ def _tokenizer(named: str) -> tuple[Tokenizer, str | None]:
 
 
 def _first_that_builds(
-    first: Draft, layout: str | None, path: Path, settings: Settings, notices: Notices
+    first: Draft, layout: str | None, path: Path, settings: Settings, notes: Notes
 ) -> tuple[Draft, Keys]:
     """Small data is where a set can fail to fill, and its pieces are stored, so it is planned in full."""
     scratch, errors = scratch_name(path), []
@@ -223,12 +223,12 @@ def _first_that_builds(
                     inputs = Inputs.find(recipe, settings.workspace.store, Lock(), False, recipe.used_lanes)
                     with contextlib.closing(settings.open_workers()) as workers:
                         ReleasePlanner(inputs, workers, Progress()).plan(lambda *_: None)
-                    for notice in inputs.notices.all():
-                        notices.add(notice.subject, notice.kind, notice.text, notice.quiet)
+                    for note in inputs.notes.all():
+                        notes.add(note.subject, note.kind, note.text)
                 else:
                     make_plan(recipe, settings, Progress())
                     for lane, each in draft.surveys.items():
-                        each.account.report(lane, recipe, notices)
+                        each.account.report(lane, recipe, notes)
                 return draft, keys
             except ShardmillError as error:
                 errors.append(str(error).removeprefix(f"{scratch.name}: "))

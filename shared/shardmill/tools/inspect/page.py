@@ -37,6 +37,7 @@ def page(
         *[tag("p", index.description)] * bool(index.description),
         tag("p", headline(index)),
         *(tag("p", notice, css="notice") for notice in index.notices()),
+        *(tag("p", f"Note: {note}") for note in index.notes_on()),
         *(
             _set(
                 index,

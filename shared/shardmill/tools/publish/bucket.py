@@ -8,7 +8,6 @@ Entry n may name only objects that entry n - 1 names and objects that were sent 
 n or earlier and is not named by n is never needed again, and anyone may delete it at any time.
 """
 
-import contextlib
 import hashlib
 import re
 from pathlib import Path

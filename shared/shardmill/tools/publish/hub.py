@@ -24,6 +24,7 @@ from shardmill.hub.client import LOG_IN, Entry, Interrupted, Missing, MissingRev
 from shardmill.recipe.publish import PublishSpec
 from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, parse_manifest
+from shardmill.release.public import lanes_of
 from shardmill.tools.publish.destination import (
     Destination,
     Difference,
@@ -240,6 +241,7 @@ class HubDestination(Destination):
             return set()
         # The index names the shards, so a withheld lane's go even if the manifest is lost.
         files = {CARD_FILE, MANIFEST_FILE, INDEX_FILE, *shard_owners(self.held.index)}
+        files |= {lane.fates.file for _, lane in lanes_of(self.held.index) if lane.fates}
         if MANIFEST_FILE in self._tree:
             manifest = self.repo.read(str(self._head), self._tree[MANIFEST_FILE])
             with contextlib.suppress(ShardmillError):

@@ -146,6 +146,6 @@ class Held:
         for name, own in private.sources.items():
             if name in sources or own & pieces:
                 return f"holds records of the source `{name}`, which is withheld now"
-        if (public_index(index, lock).but(doubts=index.doubts), public_lock(index, lock)) != (index, lock):
+        if (public_index(index, lock).but(notes=index.notes), public_lock(index, lock)) != (index, lock):
             return "has names or hashes of withheld, removed or held-out texts, which an earlier Shardmill published"
         return None
