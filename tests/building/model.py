@@ -133,7 +133,7 @@ class Model:
     @contextlib.contextmanager
     def _cut_short(self):
         """Halves every file of a lane, which the gate must stop."""
-        lanes = {lane for each in self.before.values() for lane in each.lanes}
+        lanes = {lane for each in self.before.values() for lane in each.lanes if {*LANES[lane]} - self.hidden}
         sources = LANES[self.random.choice(sorted(lanes))]
         whole, before = {source: self.files[source] for source in sources}, snapshot(self.project.out)
         for source, own in whole.items():
