@@ -140,6 +140,23 @@ def test_a_source_that_rolls_over_keeps_a_whole_split(project):
         trained |= records(project, "train")
 
 
+def test_a_stand_in_is_no_copy_of_another_lane_and_returns_after_a_loss(project):
+    rows, other = lines("a", 100), lines("b", 100)
+    sources = {"a": {"path": "data", "may_shrink": True}, "b": project.jsonl("b.jsonl", other)}
+    project.jsonl("data/a.jsonl", rows)
+    project.recipe(sources, sets={"main": SETS["flat"] | {"val_from": "tail"}})
+    project.build()
+    project.jsonl("data/a.jsonl", rows[:97])
+    project.jsonl("data/new.jsonl", new := lines("new", 20) + other[:20])
+    project.build()
+    held = records(project, "validation")
+    assert {line for name, line in held if name == "new.jsonl"} == {18, 19, 20}
+    for kept in (new[:5], new):
+        project.jsonl("data/new.jsonl", kept)
+        project.build()
+    assert records(project, "validation") == held
+
+
 def test_another_tokenizer_and_width_keep_the_records_whole(project):
     turns = [{"messages": [m for chat in chats(4, f"c{n}") for m in chat["messages"]]} for n in range(40)]
     sources, keys = (

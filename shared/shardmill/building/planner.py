@@ -22,7 +22,7 @@ from shardmill.lanes.lane import Lane
 from shardmill.lanes.piece import encoder_for, jobs_of
 from shardmill.lanes.removing import without_removed
 from shardmill.lanes.selection import Selection
-from shardmill.lanes.splits import Split, choose_splits
+from shardmill.lanes.splits import STAND_INS, Split, choose_splits
 from shardmill.lanes.validation import ValidationDocument
 from shardmill.layouts import LAYOUTS, layout_of
 from shardmill.layouts.base import Placed, Planning
@@ -199,7 +199,8 @@ class ReleasePlanner:
                 if lane in present
             },
             validation_rules={lane: split.rule for lane, split in splits.items() if split.rule},
-            suspended={lane: split.original for lane, split in splits.items() if split.original},
+            suspended={lane: split.original for lane, split in splits.items() if split.original}
+            | {lane + STAND_INS: split.stand_ins for lane, split in splits.items() if split.stand_ins},
         )
 
     def _outline(self, name: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from shardmill.lanes.validation import ValidationDocument, draw_records, find, p
 from shardmill.recipe.sets import SetSpec
 
 OWN_SOURCE = "source"
+STAND_INS = "/stand-ins"  # after a lane's name, in the lock's `suspended`
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Split:
     rule: str | None  # how it was chosen, if the lock tells
     original: tuple[str, ...] = ()  # the pins that it first had, while some of them are missing
     awaited: list[str] = field(default_factory=list)  # those. Their copies stay out of training meanwhile
+    stand_ins: tuple[str, ...] = ()  # that took their place, and are missing in their turn
 
     @property
     def is_tail_enough(self) -> bool:
@@ -56,10 +58,14 @@ def choose_splits(
                     "Mend the source, or remove the lane's `validation`."
                 )
         elif each in sizes:
-            splits[each] = _LaneSplitter(name, lane, sizes[each], inputs).split(previous)
+            splits[each] = _LaneSplitter(name, lane, list(lanes.values()), sizes[each], inputs).split(
+                previous
+            )
     for each in spec.weights.keys() - weights.keys():  # its optional sources are missing
         if pins := previous.suspended.get(each) or previous.validation.get(each):
-            splits[each] = Split([], previous.validation_rules.get(each), pins, list(pins))
+            others = (*previous.validation.get(each, ()), *previous.suspended.get(each + STAND_INS, ()))
+            stand_ins = tuple(pin for pin in others if pin not in pins)
+            splits[each] = Split([], previous.validation_rules.get(each), pins, list(pins), stand_ins)
     return {each: splits[each] for each in spec.weights if each in splits}
 
 
@@ -92,7 +98,8 @@ def _keeps(spec: SetSpec, lane: Lane, previous: PinnedSet) -> bool:
 
 
 class _LaneSplitter:
-    def __init__(self, set_name: str, lane: Lane, size: int, inputs: Inputs) -> None:
+    def __init__(self, set_name: str, lane: Lane, lanes: list[Lane], size: int, inputs: Inputs) -> None:
+        self._lanes = lanes  # all of the set's
         self._name, self._lane, self._size, self._inputs = set_name, lane, size, inputs
         self._spec = inputs.recipe.sets[set_name]
         self._is_whole = not (self._spec.reads_on_demand or lane.spec.max_tokens)
@@ -104,7 +111,8 @@ class _LaneSplitter:
         original = previous.suspended.get(name, current)
         if not original or not _keeps(self._spec, self._lane, previous):
             return self._drawn()
-        pins, present = list(dict.fromkeys(original + current)), set(current)
+        others = (*current, *previous.suspended.get(name + STAND_INS, ()))
+        pins, present = list(dict.fromkeys(original + others)), set(current)
         found = find(
             self._lane, pins, lambda part, pin: pin in present and self._is_unchanged(part), self._is_whole
         )
@@ -114,18 +122,22 @@ class _LaneSplitter:
             previous.validation_rules.get(name),
             take(found[pin] for pin in original if pin in found),
         )
-        taken = {(id(pick.part), pick.row) for pick in picks}
-        there = {pin for pin, (part, row) in found.items() if (id(part), row) in taken}
+        taken: dict[tuple[int, int], list[str]] = {}
+        for pick in picks:
+            taken.setdefault((id(pick.part), pick.row), []).append(pick.pin)
+        there = {pin: own for pin, (part, row) in found.items() if (own := taken.get((id(part), row)))}
         # A removed record never returns, and the lock must not keep its hash.
-        original = tuple(pin for pin in original if pin not in found or not _is_removed(*found[pin]))
-        if not (awaited := [pin for pin in original if pin not in there]):
-            return Split(picks + self._stand_ins(current, found, picks), rule)
-        picks += self._stand_ins(current, found, picks)
-        if there <= present:  # else lost data is coming back, some of which was trained
-            picks += self._untrained(
-                self._size - size_of(picks, self._spec.validation_unit), original != current
-            )
-        return Split(picks, rule, original, awaited)
+        wanted = [pin for pin in original if pin not in found or not _is_removed(*found[pin])]
+        picks += self._stand_ins(others, found, picks)
+        if not (awaited := [pin for pin in wanted if pin not in there]):
+            return Split(picks, rule)
+        missing = tuple(pin for pin in pins[len(set(original)) :] if pin not in found)[: len(original)]
+        # Where lost data is coming back, some of it was trained.
+        if all(pin in present for pin in found if pin in there or pin not in original):
+            size = self._size - size_of(picks, self._spec.validation_unit)
+            picks += self._untrained(size, original != current)
+        moved = dict.fromkeys(now for pin in wanted for now in there.get(pin, [pin]))
+        return Split(picks, rule, tuple(moved), awaited, missing)
 
     def _drawn(self) -> Split:
         lane, spec, size, unit = self._lane, self._spec, self._size, self._spec.validation_unit
@@ -166,7 +178,7 @@ class _LaneSplitter:
             return []
         pooled, barred = [np.unique(part.table["hash"]) for part in pool], [np.zeros(0, np.uint64)]
         new = np.concatenate(pooled)
-        for source, job in lane.jobs.items():
+        for source, job in (pair for each in self._lanes for pair in each.jobs.items()):
             for piece in (piece for file in lock.pins_of(source) for piece in file.pieces):
                 if (head := self._inputs.store.head(job.piece_key(piece.digest))) is None:
                     return []
