@@ -166,3 +166,14 @@ def test_a_member_that_is_not_as_the_zip_lists_it(release, offset, change):
     np.frombuffer(data, "<i4", 1, data.rindex(b"PK\1\2", 0, data.rindex(b"PK\1\2")) + offset)[0] += change
     (release / SHARD).write_bytes(data)
     assert "is not a whole `.npz`" in failures(release, "token_counts", 0)
+
+
+def test_a_set_with_no_mix_that_lacks_documents_fails(packing):
+    packing.recipe(
+        {"a": packing.jsonl("a.jsonl", texts(40))}, sets={"sft": {"layout": "packed", "seq_len": 128}}
+    )
+    packing.build()
+    index = packing.json("shardmill.json")
+    index["sets"]["sft"]["lanes"]["a"]["repeat"] = 2
+    (packing.out / "shardmill.json").write_text(json.dumps(index))
+    assert "trains on 40 documents of `a`, not 80" in failures(packing.out, "mixture_shares")
