@@ -23,9 +23,9 @@ from shardmill.base.errors import ShardmillError
 from shardmill.checks.fidelity.comparing import faults
 from shardmill.checks.fidelity.expected import Document, Expected
 from shardmill.lanes.account import OpenPieceAccount
+from shardmill.lanes.entries import entry_maker
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for
-from shardmill.lanes.records import entry_maker
 from shardmill.recipe.lane import Tokenizing
 from shardmill.recipe.source import Columns
 from shardmill.recipe.tokenizer import TokenizerSpec

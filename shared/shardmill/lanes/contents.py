@@ -13,8 +13,9 @@ from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.filters.redaction import EXAMPLES, redacted
 from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
+from shardmill.lanes.entries import entry_maker, reader_for
 from shardmill.lanes.job import Job
-from shardmill.lanes.records import Entry, entry_maker, reader_for, selector, value_at
+from shardmill.lanes.records import Entry, selector, value_at
 from shardmill.lanes.urls import with_urls_judged
 from shardmill.recipe.functions import FAULTS
 from shardmill.sources.formats.base import Piece

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from shardmill.base.display import listed
 from shardmill.base.errors import Rejected, ShardmillError
-from shardmill.lanes.records import is_loose_turn, value_at
+from shardmill.lanes.detection import is_loose_turn
+from shardmill.lanes.records import value_at
 from shardmill.lanes.unread import METADATA_WORDS, PROSE_WORDS, is_prose, name_kind, texts_in
 from shardmill.recipe.source import Columns
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader

@@ -13,10 +13,12 @@ from shardmill.base.documents import Documents, bounds_of
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.lanes.account import OpenAccount
+from shardmill.lanes.detection import detect, first_records
+from shardmill.lanes.entries import control_tags, reader_for
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for, tokenize_piece
 from shardmill.lanes.questions import SourceTotals, questions
-from shardmill.lanes.records import control_tags, detect, first_records, reader_for, text_of, value_at
+from shardmill.lanes.records import text_of, value_at
 from shardmill.recipe.lane import Condition, Kind, Tokenizing
 from shardmill.recipe.source import SourceSpec
 from shardmill.sources.files import InputFile
