@@ -133,7 +133,7 @@ class Stubs:
         seconds, answers = self._median("_cut_files")
         return seconds, answers * len(files)
 
-    def tokenize_and_match(self, matchers: Any, pieces: list[Any], store: Store) -> Call:
+    def tokenize_and_match(self, matchers: Any, fit: Any, pieces: list[Any], store: Store) -> Call:
         """Stores a real piece's table under new hashes, with no tokens."""
         ((job, file, _, span),), (seconds, ((real, _),)) = pieces, next(self._pieces)
         name, (account, rows) = digest(file.name, span.start), self.store.head(job.piece_key(real))
