@@ -15,9 +15,10 @@ from shardmill.filters.chain import Chain
 from shardmill.filters.derived import Derived
 from shardmill.filters.near import SHINGLES, SKETCHES, store_sketches
 from shardmill.lanes.contents import PieceContents, contents_of
+from shardmill.lanes.detection import detect
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
-from shardmill.lanes.records import Entry, detect
+from shardmill.lanes.records import Entry
 from shardmill.lanes.sampling import RecordSample
 from shardmill.recipe.filters import near_threshold
 from shardmill.recipe.model import Recipe

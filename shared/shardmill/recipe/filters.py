@@ -84,7 +84,9 @@ class GopherQuality(Options):
     max_ellipsis_lines: Share = Field(0.3, description="Lines that end with an ellipsis.")
     min_alphabetic_words: Share = Field(0.8, description="Words with a letter. Punctuation counts as words.")
     min_stop_words: Amount = Field(2, description="How many of `stop_words` occur.")
-    stop_words: Strings = Field((), description="Common words. Default: those of the text's own language.")
+    stop_words: Strings = Field(
+        (), description="Common words. Default: whichever of 62 built-in languages fits the text best."
+    )
 
 
 class C4Lines(Options):
@@ -130,8 +132,18 @@ class FineWeb(Options):
 
 
 class Language(Options):
-    keep: Strings = Field(min_length=1, description="ISO 639 codes, such as `en` and `km`.")
-    min_score: float = Field(0.65, gt=0, le=1, description="The chance that the text is in one of them.")
+    keep: Strings = Field(
+        min_length=1,
+        description="ISO 639 codes, such as `en` and `km`. py3langid judges 900 characters from across the text, so a "
+        "text of a few words scores low.",
+    )
+    min_score: float = Field(
+        0.65,
+        gt=0,
+        le=1,
+        description="The least chance that the text is in one of them. Neighbours that the model cannot tell apart, "
+        "such as `id` and `ms`, count together.",
+    )
 
 
 def _from_codes(value: Any) -> Any:
@@ -163,11 +175,15 @@ class Score(Options):
     NAMING = ("function", "options", "model", "revision")
 
     function: CallOrName | None = Field(
-        None, description="`function(texts, **options)` returns a number for each."
+        None,
+        description="`function(texts, **options)` returns a finite number for each text, which must not depend on the "
+        "others.",
     )
     options: dict[str, JsonValue] = Field({}, description="Keyword arguments for the function.")
     model: str | None = Field(
-        None, description="A fastText classifier: a path, `owner/repo` or `owner/repo/file`."
+        None,
+        description="A fastText classifier: a path, `owner/repo` or `owner/repo/file`. The lock pins it. Each worker "
+        "loads it, so lower `--workers` for a large one.",
     )
     revision: str | None = Field(
         None, description="Of the Hub repo. Default: the lock's, or else the latest."
@@ -202,17 +218,34 @@ class Score(Options):
 
 
 class Filter(Options):
-    gopher_repetition: GopherRepetition | None = Field(None, description="Repeated lines and phrases.")
-    gopher_quality: GopherQuality | None = Field(None, description="Text that is not prose.")
-    c4: C4 | None = Field(None, description="Removes boilerplate lines, and drops code and placeholders.")
-    fineweb_quality: FineWebQuality | None = Field(None, description="Lists, menus and repeated lines.")
-    fineweb: FineWeb | None = Field(None, description="The four above, as FineWeb ran them.")
+    gopher_repetition: GopherRepetition | None = Field(
+        None, description="Drops texts with repeated lines and phrases (Rae et al. 2021)."
+    )
+    gopher_quality: GopherQuality | None = Field(
+        None, description="Drops texts that are not prose (Rae et al. 2021)."
+    )
+    c4: C4 | None = Field(
+        None,
+        description="Removes boilerplate lines, and drops code and placeholders (Raffel et al. 2020, without the list "
+        "of bad words and the removal of repeated spans). It is not for conversations.",
+    )
+    fineweb_quality: FineWebQuality | None = Field(
+        None, description="Drops lists, menus and repeated lines (Penedo et al. 2024)."
+    )
+    fineweb: FineWeb | None = Field(
+        None, description="The four above, as FineWeb ran them. Drops are counted under their own names."
+    )
     language: LanguageOrCodes | None = Field(None, description="Keeps the given languages.")
     length: Length | None = Field(None, description="Bounds on characters or words.")
-    url: Url | None = Field(None, description="Blocks or allows domains. It runs before all others.")
+    url: Url | None = Field(
+        None,
+        description="Blocks or allows domains. It runs before all others, so a refused page is never extracted.",
+    )
     score: Score | None = Field(None, description="Bounds on a function's or a fastText model's score.")
     function: CallOrName | None = Field(
-        None, description="`function(text, **options)` returns True to keep, and False or a reason to drop."
+        None,
+        description="`function(text, **options)` returns True to keep the text, and False or a short reason to drop "
+        "it. Reasons are published.",
     )
 
     @model_validator(mode="after")
@@ -254,7 +287,12 @@ Filters = Annotated[
 
 
 class Near(Options):
-    near: float = Field(0.8, ge=0.5, le=1, description="The Jaccard similarity from which a text is a copy.")
+    near: float = Field(
+        0.8,
+        ge=0.5,
+        le=1,
+        description="The Jaccard similarity of two texts' runs of five words, from which the later text is dropped.",
+    )
 
 
 def _dedup(value: Any) -> Any:
@@ -281,7 +319,11 @@ Redact = Annotated[
 
 
 class Filtering(Model):
-    redact: Redact = Field((), description="Addresses to replace with example values: `email`, `ip` or both.")
+    redact: Redact = Field(
+        (),
+        description="Replace e-mail addresses with `email@example.com`, and public IP addresses with `192.0.2.1` or "
+        "`2001:db8::1`, in every string of a record.",
+    )
     filters: Filters = Field((), description="Quality, language and your own filters, run in order.")
     dedup: Dedup = Field("none", description="Drop copies, or near-copies too, within the lane.")
 
