@@ -1,46 +1,38 @@
-"""One pass from pinned inputs to planned sets and their index. What is done with the units is the caller's choice."""
+"""Takes each set through tokenizing, selection and placement. The caller decides what is done with the units."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import carried_over
-from shardmill.base.lock import Lock, PinnedLane, PinnedSet
+from shardmill.base.lock import Lock, PinnedSet
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
+from shardmill.building.describing import copied_files, make_index, set_record, tokenizer_record
+from shardmill.building.pinned_sets import pinned_set, previous_sets, with_splits
 from shardmill.lanes.fates import FatesRecord, Twins, write_fates
-from shardmill.lanes.held_out import HeldOutMatcher, make_matcher
+from shardmill.lanes.held_out import make_matcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.piece import encoder_for, jobs_of
-from shardmill.lanes.removing import without_removed
+from shardmill.lanes.piece import jobs_of
 from shardmill.lanes.selection import Selection
-from shardmill.lanes.splits import STAND_INS, Split, choose_splits
+from shardmill.lanes.splits import Split, choose_splits
 from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts import LAYOUTS, layout_of
+from shardmill.layouts import LAYOUTS
 from shardmill.layouts.base import Placed, Planning
 from shardmill.layouts.shards import Placement, Unit
-from shardmill.recipe.model import Recipe
 from shardmill.recipe.sets import SetSpec
 from shardmill.release.index import (
-    TOKENIZER_FOLDER,
-    HeldOutRecord,
     Index,
-    LaneRecord,
     SetRecord,
-    SourceRecord,
     TokenizerRecord,
 )
-from shardmill.sources.listing import describe_source
 from shardmill.tokenizing import load_tokenizer
-from shardmill.tokenizing.files import release_files
 
 Emit = Callable[[str, Unit, Placement], None]
 
@@ -61,12 +53,11 @@ class ReleasePlanner:
         # By set and lane, then by file and piece: the shards that draw on it.
         self._shards: dict[tuple[str, str], dict[tuple[int, int], list[int]]] = {}
         self._layouts = {name: LAYOUTS[spec.layout](name, spec) for name, spec in self.recipe.sets.items()}
-        outlines = {name: PinnedSet(**self._outline(name)) for name in self._layouts}
-        self._previous = carried_over(inputs.lock, inputs.new_lock(outlines, {})) if inputs.lock.sets else {}
+        self._previous = previous_sets(inputs)
 
     @functools.cached_property
     def tokenizer(self) -> TokenizerRecord:
-        return _tokenizer_record(self.inputs)
+        return tokenizer_record(self.inputs)
 
     def lane_alone(self, lane: str) -> Lane:
         """The lane as the set that needs most of it would read it."""
@@ -89,7 +80,9 @@ class ReleasePlanner:
         splits = self._choose_splits(emit)
         if any(self._searched(name, own) for name, own in splits.items()):
             # The search read further than a build from the new lock will, which must not show in the release.
-            self._previous = {name: self._with_splits(name, own) for name, own in splits.items()}
+            self._previous = {
+                name: with_splits(name, self.plannings[name], own) for name, own in splits.items()
+            }
             for extent in itertools.chain(*self.inputs.extents.values()):
                 extent.taken.clear()
             splits = self._choose_splits(emit)
@@ -118,7 +111,10 @@ class ReleasePlanner:
         return {name: self._record(name) for name in self._layouts}
 
     def lock(self) -> Lock:
-        sets = {name: self._pinned(name) for name in self._layouts}
+        sets = {
+            name: pinned_set(name, planning, self.selections[name], self._placed[name], self.inputs)
+            for name, planning in self.plannings.items()
+        }
         return self.inputs.new_lock(sets, {name: matcher.blob for name, matcher in self.matchers.items()})
 
     def lane(self, name: str, lane: str) -> Lane:
@@ -155,20 +151,6 @@ class ReleasePlanner:
                 ).append(index)
         emit(name, unit, placement)
 
-    def _pinned(self, name: str) -> PinnedSet:
-        previous, selection, placed = self.plannings[name].previous, self.selections[name], self._placed[name]
-        batches = max(extent.pin.batch for extent in itertools.chain(*self.inputs.extents.values())) + 1
-        own = {lane: split for lane, split in selection.splits.items() if not self.recipe.lanes[lane].link}
-        return self._with_splits(name, own).but(
-            **self._outline(name),
-            shards=placed.shards,
-            # A missing lane changes the mixture's shape, and its return changes it back.
-            horizons=(previous.horizons if self.inputs.missing else {}) | placed.horizons,
-            corpora=selection.corpus_order,
-            # The numbers of removed batches are used again.
-            old_batches=previous.old_batches if self.inputs.missing else min(previous.old_batches, batches),
-        )
-
     def _choose_splits(self, emit: Emit) -> dict[str, dict[str, Split]]:
         self.plannings = {name: self.planning(name, emit) for name in self._layouts}
         self._progress.stage("Tokenizing")
@@ -186,35 +168,8 @@ class ReleasePlanner:
     def _searched(self, name: str, splits: dict[str, Split]) -> bool:
         """Whether a set that reads only what it needs had to look for validation documents."""
         previous = self.plannings[name].previous
-        changed = self._with_splits(name, splits).validation != previous.validation
+        changed = with_splits(name, self.plannings[name], splits).validation != previous.validation
         return changed and self.recipe.sets[name].reads_on_demand
-
-    def _with_splits(self, name: str, splits: dict[str, Split]) -> PinnedSet:
-        present = self.plannings[name].lanes
-        return self.plannings[name].previous.but(
-            validation_size=self.recipe.sets[name].validation_size,
-            validation={
-                lane: tuple(pick.pin for pick in split.picks)
-                for lane, split in splits.items()
-                if lane in present
-            },
-            validation_rules={lane: split.rule for lane, split in splits.items() if split.rule},
-            suspended={lane: split.original for lane, split in splits.items() if split.original}
-            | {lane + STAND_INS: split.stand_ins for lane, split in splits.items() if split.stand_ins},
-        )
-
-    def _outline(self, name: str) -> dict[str, Any]:
-        """What the lock knows a set by, whatever it is called."""
-        spec, lanes = self.recipe.sets[name], {}
-        for lane in spec.weights:
-            own = self.recipe.lanes[lane]
-            options = own.model_dump(
-                mode="json", exclude_defaults=True, exclude={"source", "link", "max_tokens", "repeat"}
-            )
-            lanes[lane] = PinnedLane(
-                sources=self.recipe.sources_of(lane), options=digest(options, bool(own.link))[:8]
-            )
-        return {"layout": spec.layout, "lanes": lanes}
 
     def piece_keys(self) -> list[str]:
         lanes = [lane for planning in self.plannings.values() for lane in planning.lanes.values()]
@@ -297,26 +252,8 @@ class ReleasePlanner:
         return own, others
 
     def _record(self, name: str) -> SetRecord:
-        planning, placed, lanes = self.plannings[name], self._placed[name], {}
-        for lane_name, weight in planning.weights.items():
-            lane = self.lane(name, lane_name)
-            jobs = lane.jobs
-            lanes[lane_name] = LaneRecord(
-                kind=lane.kind,
-                sources=tuple(jobs),
-                weight=placed.weights.get(lane_name, weight),
-                repeat=1 if weight else lane.spec.repeat,
-                link=self.recipe.lanes[lane_name].link,
-                withheld=lane.spec.withhold,
-                dedup=lane.spec.dedup != "none",
-                continuous=tuple(sorted({part.file for part in lane.parts if part.continuous})),
-                mask_rules=getattr(encoder_for(next(iter(jobs.values()))), "rules", None),
-                account=lane.close(),
-                funnel=lane.funnel(),
-            )
-        return SetRecord(
-            name=name, spec=self.recipe.sets[name], lanes=lanes, shards=(), details=placed.details
-        )
+        lanes = {lane: self.lane(name, lane) for lane in self.plannings[name].weights}
+        return set_record(name, self.plannings[name], lanes, self._placed[name])
 
 
 def _check_id_width(name: str, spec: SetSpec, inputs: Inputs) -> None:
@@ -329,89 +266,9 @@ def _check_id_width(name: str, spec: SetSpec, inputs: Inputs) -> None:
         )
 
 
-def _tokenizer_record(inputs: Inputs) -> TokenizerRecord:
-    files, declared = inputs.tokenizer, inputs.recipe.tokenizer.vocab_size
-    tokenizer = load_tokenizer(files)
-    if declared and declared < tokenizer.vocab_size:
-        raise ShardmillError(
-            f"`tokenizer.vocab_size` is {declared}, but the highest id is {tokenizer.vocab_size - 1}."
-        )
-    return TokenizerRecord(
-        name=files.name,
-        revision=files.revision,
-        sha256=files.sha256,
-        vocab_size=declared or tokenizer.vocab_size,
-        special=dict(sorted(tokenizer.special.items())),
-    )
-
-
 def index_of(planner: ReleasePlanner, sets: dict[str, SetRecord]) -> Index:
-    inputs, recipe = planner.inputs, planner.recipe
-    return Index(
-        name=recipe.name,
-        description=recipe.description,
-        sample=recipe.sample,
-        scale=recipe.scale,
-        seed=recipe.seed,
-        license=recipe.publish.license,
-        language=recipe.publish.language,
-        tags=recipe.publish.tags,
-        tokenizer=planner.tokenizer,
-        sources={name: _source(inputs, name) for name, extents in inputs.extents.items() if extents},
-        held_out={name: _held_out(recipe, matcher) for name, matcher in planner.matchers.items()},
-        sets={
-            name: each.but(details=each.details | layout_of(each).details(each))
-            for name, each in sets.items()
-        },
-        notes=inputs.notes.all(),
-    )
+    return make_index(planner.inputs, planner.matchers, sets)
 
 
 def other_files(planner: ReleasePlanner) -> dict[str, bytes]:
-    inputs = planner.inputs
-    files = {f"{TOKENIZER_FOLDER}/{name}": data for name, data in release_files(inputs.tokenizer).items()}
-    files |= {
-        _ngrams_file(name): inputs.store.blob(matcher.blob) for name, matcher in planner.matchers.items()
-    }
-    for name, extents in inputs.extents.items():
-        found = list({extent.file.name: extent.file for extent in extents}.values())
-        if (path := inputs.recipe.sources[name].copy_to) and found:
-            if len(found) > 1 or inputs.recipe.sources[name].generator or path in files:
-                raise ShardmillError(
-                    f"`sources.{name}.copy_to` needs a source of one file, and a path of its own."
-                )
-            with found[0].open() as stream:
-                files[path] = without_removed(stream.read(extents[-1].pin.size), name, found[0], inputs)
-    return files
-
-
-def _ngrams_file(name: str) -> str:
-    return f"held_out/{name}.sieve"
-
-
-def _held_out(recipe: Recipe, matcher: HeldOutMatcher) -> HeldOutRecord:
-    spec = recipe.held_out[matcher.name]
-    return HeldOutRecord(
-        origin=describe_source(spec),
-        words=spec.words,
-        action=spec.action,
-        lanes=tuple(lane for lane in recipe.lanes if matcher.name in recipe.held_out_of(lane)),
-        texts=matcher.texts,
-        file=_ngrams_file(matcher.name),
-    )
-
-
-def _source(inputs: Inputs, name: str) -> SourceRecord:
-    spec, pins = inputs.recipe.sources[name], [extent.pin for extent in inputs.extents[name]]
-    formats = {spec.format or PurePosixPath(pin.name).suffix.lower().lstrip(".") or pin.name for pin in pins}
-    return SourceRecord(
-        origin=describe_source(spec),
-        config=spec.config,
-        split=spec.split,
-        revisions=tuple(dict.fromkeys(pin.revision for pin in pins if pin.revision)),
-        files=len({pin.name for pin in pins}),
-        formats=tuple(sorted(formats)),
-        license=spec.license,
-        notice=spec.notice,
-        copy_to=spec.copy_to,
-    )
+    return copied_files(planner.inputs, planner.matchers)
