@@ -81,7 +81,7 @@ def test_a_set_s_folder_stands_for_its_release(copy, project):
 def test_what_cannot_be_checked_is_skipped_and_not_passed(originals, project):
     result = project.cli("verify", originals / "rows")
     statuses = [line.split()[0] for line in result.stdout.splitlines()[1:] if not line.startswith(" ")]
-    assert (result.returncode, statuses) == (0, ["passed", "skipped", "passed", *["skipped"] * 3])
+    assert (result.returncode, statuses) == (0, ["passed", *["skipped"] * 5])
     list_hashes(originals / "flat")
     (originals / "flat/text.u32").write_bytes(bytes(48))
     (originals / os.fsdecode(b"flat/\xff\x1b[2J")).touch()
@@ -91,9 +91,18 @@ def test_what_cannot_be_checked_is_skipped_and_not_passed(originals, project):
     assert [found["file"] for found in report["findings"]] == ["text.u32", r"\udcff\x1b[2J"]
 
 
-@pytest.mark.parametrize("layout", ["flat", "packed"])
+@pytest.mark.parametrize("layout", ["flat", "packed", "rows"])
 def test_our_sets_pass_as_originals(release, tmp_path, layout):
     assert not failures(shutil.copytree(release / layout, tmp_path / "bare"))
+
+
+def test_a_flat_set_of_uint16_ids_passes_as_an_original(project, tmp_path):
+    spec = {"layout": "flat", "folder": "flat", "lanes": ["web"], "dtype": "uint16"}
+    project.recipe({"web": project.jsonl("web.jsonl", ["some text"])}, sets={"main": spec})
+    bare = shutil.copytree(project.build().folder / "flat", tmp_path / "bare")
+    assert not failures(bare)
+    os.truncate(bare / "web.u16", 18)
+    assert failures(bare) == {("token_counts", "web.u16")}
 
 
 def values(dtype, *numbers):
@@ -126,17 +135,13 @@ def manifest(**changes):
         ("packed/shard-00001.npz", lambda p: packed(p, ids=[[5, -1, 7]]), "token_counts", "negative id"),
         ("packed/shard-00001.npz", lambda p: packed(p, mask=[[1, 0, 0]]), "mask_validity", "no trained"),
         ("packed/shard-00001.npz", lambda p: packed(p, mask=[[0, 2, 0]]), "mask_validity", "neither 0"),
-        ("packed/shard-00001.npz", lambda p: packed(p, mask=[[0, 1]]), "token_counts", "different shapes"),
-        ("packed/shard-00001.npz", lambda p: packed(p, dtype=np.int64), "token_counts", "int32 belongs"),
-        ("packed/shard-00001.npz", lambda p: packed(p, extra=[1]), "token_counts", "exactly the arrays"),
+        ("packed/shard-00001.npz", lambda p: packed(p, mask=[[0, 1]]), "token_counts", "of shape (1, 3)"),
+        ("packed/shard-00001.npz", lambda p: packed(p, dtype=np.int64), "token_counts", "`ids` as int32"),
+        ("packed/shard-00001.npz", lambda p: packed(p, extra=[1]), "token_counts", "exactly `ids`"),
         ("packed/shard-00001.npz", lambda p: os.truncate(p, 99), "token_counts", "not a whole"),
         ("rows/train_0000.npy", lambda p: rows(p, [[5, 6]]), "token_counts", "others have 3"),
-        ("rows/train_0000.npy", lambda p: rows(p, [[5, 4, 3]]), "mask_validity", "has MASK"),
-        ("rows/train_0000.npy", lambda p: rows(p, [[5, 0, 3]]), "mask_validity", "after PAD"),
-        ("rows/train_0000.npy", lambda p: rows(p, [[0, 0, 0]]), "mask_validity", "only padding"),
         ("rows/train_0000.npy", lambda p: rows(p, np.zeros((0, 3))), "token_counts", "no rows"),
         ("rows/train_0000.npy", lambda p: os.truncate(p, 134), "token_counts", "size that its header"),
-        ("rows/val_0000.npy", rows, "mask_validity", "only training rows"),
     ],
 )
 def test_damage_to_an_original_is_found(originals, file, damage, check, message):

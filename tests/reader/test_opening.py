@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.shards import SPAN
-from shardmill.reader import contents, open_set
+from shardmill.reader import open_set
 from shardmill.reader import opening as indexed
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import MANIFEST_FILE
@@ -20,8 +19,6 @@ from tests.support import EOS
 
 def test_the_reader_s_formats_are_the_engine_s():
     assert (Index.model_fields["format"].default, INDEX_FILE) == (indexed.FORMAT, indexed.INDEX_FILE)
-    assert contents.SPAN.itemsize == SPAN.itemsize
-    assert all(SPAN.fields[name] == field for name, field in contents.SPAN.fields.items())
 
 
 def test_a_set_is_found_by_folder_or_name(release, monkeypatch):
@@ -88,7 +85,7 @@ def test_a_pickle_is_refused(tmp_path, save):
     save(tmp_path / "train_0000", objects) if save is np.save else save(
         tmp_path / "shard-0", ids=objects, mask=objects
     )
-    with pytest.raises(ShardmillError, match=r"holds '\|O' where"):
+    with pytest.raises(ShardmillError, match=r"holds '\|O' "):
         open_set(tmp_path)
 
 

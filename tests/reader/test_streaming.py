@@ -203,8 +203,8 @@ def large(tmp_path_factory):
 
 
 def small_blocks(monkeypatch):
-    for module in ("checksums", "contents", "ahead"):
-        monkeypatch.setattr(f"shardmill.reader.{module}.BLOCK_SLOTS", 2048)
+    for module in ("shard_formats.checksums", "reader.contents", "reader.ahead"):
+        monkeypatch.setattr(f"shardmill.{module}.BLOCK_SLOTS", 2048)
     in_streams(monkeypatch, streams=4, chunk_slots=16384, planned=999)
     monkeypatch.setattr("shardmill.reader.batches.PLANNED_SLOTS", 16384)
 

@@ -7,9 +7,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 PARTIAL = ".partial"
+SENT_AT_ONCE = 1 << 20
 _held: set[int] = set()
 _libc = ctypes.CDLL(None)
 
@@ -46,11 +47,24 @@ def link_or_copy(source: Path, target: Path) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def write_ahead(file: BinaryIO, data: bytes | memoryview) -> None:
-    """Writes, and has Linux start sending it to the disk, so that a later `flush` has little to wait for."""
-    start, size = file.tell(), file.write(data)
-    if send := getattr(_libc, "sync_file_range", None):
-        send(file.fileno(), ctypes.c_int64(start), ctypes.c_int64(size), 2)  # SYNC_FILE_RANGE_WRITE
+@contextlib.contextmanager
+def writing_at(path: Path, offset: int = 0) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that writes bytes or an array. Other processes may be writing other ranges of the file.
+
+    Linux is told to start sending what is written to the disk, so that a later `flush` has little to wait for.
+    """
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        sent = file.seek(offset)
+
+        def write(data: Any) -> None:
+            nonlocal sent
+            file.write(data)
+            if (size := file.tell() - sent) >= SENT_AT_ONCE and hasattr(_libc, "sync_file_range"):
+                where = ctypes.c_int64(sent), ctypes.c_int64(size)
+                _libc.sync_file_range(file.fileno(), *where, 2)  # SYNC_FILE_RANGE_WRITE
+                sent += size
+
+        yield write
 
 
 def flush(paths: Iterable[Path]) -> None:

@@ -1,11 +1,14 @@
 """The content-addressed store. Every file in it carries a checksum and can be made again.
 
 pieces/  one tokenized piece: prefix, JSON summary, document table, ids, mask
-blobs/   a part of an input that cannot be read by range, or what a loader returned
+blobs/   a part of an input that cannot be read by range, or what a loader returned. Its key is its checksum
+packs/   entries of any kind that were made from many small inputs, many to a file
+
+Every other entry is a checksum and then its bytes:
+
 samples/ a few of a piece's records, under the piece's key, for `source_fidelity`
 derived/ what filters worked out from a piece, as `<piece's key>.<name>`
-notes/   small JSON values that save reading an input again
-packs/   entries of all those kinds that were made from many small inputs, many to a file
+notes/   memos: small JSON values that save reading an input again
 """
 
 import contextlib
@@ -30,6 +33,8 @@ from shardmill.base.errors import DamagedStore
 from shardmill.base.packs import Packs, packs_in
 
 FORMAT = "store-1"
+MEMOS = "notes"  # their folder
+CHECKSUM_BYTES = 8
 # Sizes of the summary, table, ids and mask; width of an id; checksums of the head and of the tokens.
 _PREFIX = struct.Struct("<7Q")
 _CHECKED = 5 * 8
@@ -51,6 +56,8 @@ class PieceAccount:
     unread: dict[str, list[int]] = field(default_factory=dict)
     rejected: dict[str, list[int]] = field(default_factory=dict)  # the rows dropped for each reason
     extra_parts: int = 0  # documents beyond the first, of conversations that became several
+    # The encoder refused and flagged nothing, so the account also holds for any subset of the documents.
+    reusable: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,9 +136,9 @@ class Store:
         return None if data is None else io.BytesIO(data)
 
     def _look_for_packs(self, kind: str) -> None:
-        """To miss a note, or work that is under way elsewhere, only repeats a little work."""
+        """To miss a memo, or work that is under way elsewhere, only repeats a little work."""
         if self._pending is None:
-            self.packs.refresh(unless_within=0.05 if kind == "notes" else 0)
+            self.packs.refresh(unless_within=0.05 if kind == MEMOS else 0)
 
     def put_piece(self, key: str, summary: PieceAccount, documents: Documents) -> None:
         mask = np.zeros(0, np.uint8) if documents.mask is None else documents.mask
@@ -205,22 +212,31 @@ class Store:
             raise self._damaged("blobs", key)
         return data
 
-    def put_note(self, key: str, value: object, kind: str = "notes") -> None:
-        data = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-        self.put(kind, key, [xxh3_64(data).digest(), data])
+    def put_checked(self, kind: str, key: str, chunks: list[Any]) -> None:
+        self.put(kind, key, [_checksum(*chunks).to_bytes(CHECKSUM_BYTES), *chunks])
 
-    def note(self, key: str, kind: str = "notes") -> Any:
-        """None unless the note is there and whole."""
-        if (data := self.get(kind, key)) is None:
+    def checked(self, kind: str, key: str) -> memoryview | None:
+        """What `put_checked` was given. None unless it is there and whole."""
+        if (found := self.get(kind, key)) is None:
             return None
-        if xxh3_64(data[8:]).digest() != data[:8]:
-            self.packs.discard(f"{kind}/{key}")  # or it would hide the note that replaces it
-            return None
-        return orjson.loads(data[8:])
+        data = memoryview(found)[CHECKSUM_BYTES:]
+        if xxh3_64(data).digest() == found[:CHECKSUM_BYTES]:
+            return data
+        self.discard(kind, key)  # in a pack, it would hide the entry that replaces it
+        return None
+
+    def put_memo(self, key: str, value: object, kind: str = MEMOS) -> None:
+        self.put_checked(kind, key, [orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)])
+
+    def memo(self, key: str, kind: str = MEMOS) -> Any:
+        """None unless it is there and whole."""
+        return None if (data := self.checked(kind, key)) is None else orjson.loads(data)
+
+    put_note, note = put_memo, memo
 
     def sample(self, key: str) -> Any:
         """A piece's sampled records. They are made with its tokens, so a piece that has lost them goes too."""
-        if (records := self.note(key, "samples")) is None:
+        if (records := self.memo(key, "samples")) is None:
             raise self._damaged("pieces", key)
         return records
 
@@ -230,9 +246,12 @@ class Store:
         places, prefix = self.packs.places.items(), f"{kind}/"
         return {name.removeprefix(prefix): place[2] for name, place in places if name.startswith(prefix)}
 
+    def all_keys(self, kind: str) -> list[str]:
+        return [*(path.name for path in (self.root / kind).glob("*/[!.]*")), *self.packed(kind)]
+
     def sweep(self) -> None:
         """Reads every piece and removes the damaged ones, so that one more attempt is enough."""
-        for key in [*(path.name for path in (self.root / "pieces").glob("*/[!.]*")), *self.packed("pieces")]:
+        for key in self.all_keys("pieces"):
             with contextlib.suppress(DamagedStore):
                 self.documents(key)
                 self.sample(key)

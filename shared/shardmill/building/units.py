@@ -1,105 +1,123 @@
 """A release's units: those already written are reused, and the others go to the workers."""
 
+import contextlib
+import hashlib
 import shutil
-import threading
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shardmill.base.digests import file_sha256, sha256_so_far
 from shardmill.base.disk import scratch_name
 from shardmill.base.store import Store
-from shardmill.base.workers import Workers, open_workers
-from shardmill.layouts.shards import Output, Placement, Unit, Written, keep_unit, write_unit, written_unit
+from shardmill.base.workers import Workers
+from shardmill.layouts.shards import (
+    JoinedUnit,
+    Placement,
+    Section,
+    Unit,
+    Written,
+    keep_unit,
+    write_unit,
+    written_unit,
+)
 from shardmill.release.index import ShardContents, ShardRecord
 
-# A file's SHA-256 cannot be shared out, so from this size on a process of its own follows the writers.
-FOLLOWED_BYTES = 32 << 20
+HASHED_AT_ONCE = 1 << 20
 
 
-def _write_part(part: Unit, store: Store, folder: Path) -> tuple[list[ShardContents], dict[str, int]]:
-    output = Output(folder)
-    return part.write(store, output), output.ends
+class _GrowingFiles:
+    """The files of a `JoinedUnit`, while workers write its parts.
 
+    A file's SHA-256 cannot be shared out, so a thread reads each part back as soon as those before it are written.
+    """
 
-class _SharedFiles:
-    """The files of a unit whose parts are written side by side."""
-
-    def __init__(self, scratch: Path, follower: Workers) -> None:
-        self.scratch, self.keys = scratch, set[str]()
-        self.whole: Written | None = None  # without its hashes
-        self.has_all_parts = False
-        self.hashes: dict[str, Future[str]] = {}
-        self._parts: list[Future[tuple[list[ShardContents], dict[str, int]]]] = []
-        self._follower, self._followed, self._guard = follower, 0, threading.Lock()
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.parts: dict[str, Future[dict[str, int]]] = {}  # by key
+        self.shards: list[Future[ShardContents]] = []
+        self._pending: deque[Future[dict[str, int]]] = deque()
+        self._hashes: dict[str, tuple[Any, int]] = {}  # by role, with the bytes that each has taken
+        self._thread = ThreadPoolExecutor(1)
         scratch.mkdir(parents=True)
 
-    def add(self, key: str, writing: Future) -> None:
+    def add(self, key: str, writing: Future[dict[str, int]]) -> None:
         """Parts come in the order of their bytes."""
-        self.keys.add(key)
-        self._parts.append(writing)
-        writing.add_done_callback(lambda _: self._follow())
+        self.parts[key] = writing
+        self._pending.append(writing)
+        writing.add_done_callback(self._wake)
 
-    def finish(self, workers: Workers) -> Written:
+    def unhashed(self) -> Written:
         """Waits for the bytes, but not for their hashes, so that the checks run beside the hashing."""
-        if self.whole is None:
-            written = [part.result() for part in self._parts]
-            self._follow()
-            for role in written[-1][1].keys() - self.hashes.keys():
-                self.hashes[role] = workers.submit(file_sha256, self.scratch / role)
-            shards = tuple(shard for shards, _ in written for shard in shards)
-            self.whole = Written(hashes={}, shards=shards, parts=tuple(sorted(self.keys)))
-        return self.whole
+        for part in self.parts.values():
+            part.result()
+        return Written(
+            hashes={}, shards=tuple(each.result() for each in self.shards), parts=tuple(self.parts)
+        )
 
-    def _follow(self) -> None:
-        with self._guard:
-            for part in self._parts[self._followed :]:
-                if not part.done() or part.cancelled() or part.exception():
-                    return
-                self._followed += 1
-                # Once all is written, a running worker is quicker than a process that has to start.
-                is_last = self.has_all_parts and self._followed == len(self._parts)
-                for role, end in part.result()[1].items():
-                    if role in self.hashes or (end >= FOLLOWED_BYTES and not is_last):
-                        self.hashes[role] = self._follower.submit(sha256_so_far, self.scratch / role, end)
+    def hashed(self) -> Written:
+        written = self.unhashed()
+        self._thread.submit(self._hash_finished_parts).result()
+        return written.but(
+            hashes={role: total.hexdigest() for role, (total, _) in sorted(self._hashes.items())}
+        )
+
+    def close(self) -> None:
+        self._pending.clear()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _wake(self, _: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the build was stopped
+            self._thread.submit(self._hash_finished_parts)
+
+    def _hash_finished_parts(self) -> None:
+        """After an error, the next call goes on from the same byte, so `hashed` meets the error too."""
+        while self._pending and self._pending[0].done():
+            for role, end in self._pending[0].result().items():
+                total, done = self._hashes.get(role) or (hashlib.sha256(), 0)
+                with (self.scratch / role).open("rb", buffering=0) as file:
+                    file.seek(done)
+                    while chunk := file.read(min(HASHED_AT_ONCE, end - done)):
+                        total.update(chunk)
+                        self._hashes[role] = total, (done := done + len(chunk))
+            self._pending.popleft()
 
 
 class ShardCache:
     def __init__(self, work: Path, store: Store, workers: Workers) -> None:
         self._folder, self._store, self._workers = work / "units", store, workers
-        self._units: dict[str, Written | Future[Written] | _SharedFiles] = {}
-        self._ahead: dict[str, _SharedFiles] = {}  # by path in the release
-        self._waiting: dict[str, list[Unit]] = {}
+        self._units: dict[str, Written | Future[Written] | _GrowingFiles] = {}
+        # By set and file, as is the next: parts that came ahead of their unit.
+        self._waiting: dict[str, list[Section]] = {}
+        self._growing: dict[str, _GrowingFiles] = {}
         self._writing: deque[Future[Any]] = deque()
         self._placed: list[tuple[str, str, Placement]] = []
-        self._follower = open_workers(1)  # it starts with its first task
         self.reused: set[str] = set()
 
     def close(self) -> None:
-        self._follower.close()
+        for files in self._growing.values():
+            files.close()
 
     def add(self, name: str, unit: Unit, placement: Placement) -> None:
-        key, path = unit.key, placement.files["ids"]
-        if not placement.shards:
+        key, path = unit.key, f"{name}/{placement.files['ids']}"
+        if isinstance(unit, Section) and not placement.shards:
             # While its parts are known, the unit may be there already, so they wait.
             self._waiting.setdefault(path, []).append(unit)
-            if path in self._ahead or key not in self._known_parts:
-                for part in self._waiting.pop(path):
-                    self._write_part(part, path)
+            if path in self._growing or key not in self._known_parts:
+                self._write_parts(self._waiting.pop(path), path)
             return
         self._placed.append((name, key, placement))
         if key in self._units:
             return
-        if written := written_unit(self._folder / key):
+        if path not in self._growing and (written := written_unit(self._folder / key)):
             self._units[key] = written
             self.reused.add(key)
-        elif unit.parts:
-            for part in unit.parts:
-                self._write_part(part, path)
-            self._units[key] = files = self._ahead.pop(path)
-            files.has_all_parts = True
+        elif isinstance(unit, JoinedUnit) and (path in self._growing or len(unit.parts) > 1):
+            self._write_parts(unit.parts, path)
+            self._units[key] = files = self._growing[path]
+            files.shards = [self._submit(shard.contents, self._store) for shard in unit.shards]
         else:
             self._units[key] = self._submit(write_unit, unit, self._store, self._folder / key)
 
@@ -112,18 +130,15 @@ class ShardCache:
         folders = {}
         for key, unit in self._units.items():
             self._written(key)
-            folders[key] = unit.scratch if isinstance(unit, _SharedFiles) else self._folder / key
+            folders[key] = unit.scratch if isinstance(unit, _GrowingFiles) else self._folder / key
         return {path: folders[key] / role for _, key, at in self._placed for role, path in at.files.items()}
 
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of each data file. From here on, the units are kept for later builds."""
         for key, unit in self._units.items():
-            if isinstance(unit, _SharedFiles):
-                written = self._written(key).but(
-                    hashes={role: f.result() for role, f in sorted(unit.hashes.items())}
-                )
+            if isinstance(unit, _GrowingFiles):
+                self._units[key] = written = unit.hashed()
                 keep_unit(unit.scratch, written, self._folder / key)
-                self._units[key] = written
         return {
             path: self._written(key).hashes[role]
             for _, key, at in self._placed
@@ -152,15 +167,18 @@ class ShardCache:
         units = map(written_unit, self._folder.glob("[!.]*"))
         return {key for written in units if written for key in written.parts}
 
-    def _write_part(self, part: Unit, path: str) -> None:
-        if path not in self._ahead:
-            self._ahead[path] = _SharedFiles(scratch_name(self._folder / "lane"), self._follower)
-        if part.key not in (files := self._ahead[path]).keys:
-            self._known_parts.add(part.key)
-            files.add(part.key, self._submit(_write_part, part, self._store, files.scratch))
+    def _write_parts(self, parts: Sequence[Section], path: str) -> None:
+        if path not in self._growing:
+            self._growing[path] = _GrowingFiles(scratch_name(self._folder / "lane"))
+        files = self._growing[path]
+        for part in parts:
+            if part.key not in files.parts:
+                self._known_parts.add(part.key)
+                files.add(part.key, self._submit(part.write_range, self._store, files.scratch))
 
     def _submit(self, task: Any, *arguments: Any) -> Future[Any]:
-        self._writing.append(future := self._workers.submit(task, *arguments))
+        """Goes ahead of the pieces to tokenize, so that the disk and the hashing have less left at the end."""
+        self._writing.append(future := self._workers.submit_first(task, *arguments))
         # Waiting keeps a planner that outruns the workers from holding every unit in memory.
         while len(self._writing) > 4 * self._workers.count:
             self._writing.popleft().result()
@@ -168,8 +186,8 @@ class ShardCache:
 
     def _written(self, key: str) -> Written:
         unit = self._units[key]
-        if isinstance(unit, _SharedFiles):
-            return unit.finish(self._workers)
+        if isinstance(unit, _GrowingFiles):
+            return unit.unhashed()
         return unit.result() if isinstance(unit, Future) else unit
 
 

@@ -14,11 +14,11 @@ from shardmill.checks.hashes import Hashing, refuse_escapes
 from shardmill.checks.release import check_release
 from shardmill.layouts import LAYOUTS
 from shardmill.reader.files import LARGEST_JSON
-from shardmill.reader.layouts import FLAT_MANIFEST
 from shardmill.reader.opening import layouts_in
 from shardmill.release.findings import Finding, Verdict
 from shardmill.release.index import INDEX_FILE, locate_release
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, files_in, read_manifest, release_digest
+from shardmill.shard_formats import flat
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ def check_original(root: Path, workers: Workers) -> Verified:
     ]
     findings += hashing.findings() if hashing else ()
     by_trainer = {LAYOUTS[layout].mixed_by_trainer for _, layout in sets}
-    masked = False in by_trainer or any(
-        name.endswith((".mask.u8", ".starts.u64")) for names in folders.values() for name in names
-    )
+    masked = any(
+        LAYOUTS[layout].has_masks and not LAYOUTS[layout].mixed_by_trainer for _, layout in sets
+    ) or any(name.endswith((".mask.u8", ".starts.u64")) for names in folders.values() for name in names)
     skipped = {
         "exclusions": "without an index, the documents and the rules for them are unknown",
         "source_fidelity": "without an index, the sources are unknown",
@@ -82,7 +82,7 @@ def check_original(root: Path, workers: Workers) -> Verified:
     if masked:
         partial["mask_validity"] = "that no role header is trained"
     else:
-        skipped["mask_validity"] = "there are no masks"
+        skipped["mask_validity"] = "there are no masks, and without an index the id of padding is unknown"
     if hashing:
         partial["hash_integrity"] = "the shards' fingerprints"
     else:
@@ -92,7 +92,7 @@ def check_original(root: Path, workers: Workers) -> Verified:
 
 def _layouts(parent: str, names: list[str]) -> list[str]:
     """At the root, a manifest alone is a `flat` set whose lanes are gone."""
-    return layouts_in(names) or (["flat"] if not parent and FLAT_MANIFEST in names else [])
+    return layouts_in(names) or (["flat"] if not parent and flat.MANIFEST in names else [])
 
 
 def _check_set(root: Path, parent: str, names: list[str], layout: str, workers: Workers) -> Iterator[Finding]:

@@ -4,45 +4,26 @@ A block is a stretch of a shard, with the spans that say whose tokens it holds. 
 release files, written once under the hash of what goes into it.
 """
 
-import contextlib
-import os
 import shutil
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from xxhash import xxh3_128
 
-from shardmill.base.digests import file_sha256
-from shardmill.base.disk import scratch_name, write_ahead
+from shardmill.base.digests import digest, file_sha256
+from shardmill.base.disk import scratch_name, writing_at
 from shardmill.base.documents import sums_of
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
 from shardmill.base.store import Store
+from shardmill.reader.files import mapped_file
 from shardmill.release.index import Counts, ShardContents, ShardRecord, Split
-
-# A documents file is an array of these, with no header: one for each unbroken span of one document.
-# `start` counts slots from the beginning of the ids, row after row. `lane` indexes the shard's lanes.
-# `file`, `piece` and `row` lead through the lock to the record.
-SPAN = np.dtype(
-    [
-        ("start", "<u8"),
-        ("length", "<u4"),
-        ("lane", "<u2"),
-        ("flags", "<u2"),
-        ("file", "<u4"),
-        ("piece", "<u4"),
-        ("row", "<u4"),
-    ]
-)
-CONTINUED = 1  # the document began in an earlier span
-UNFINISHED = 2  # the document goes on in a later span, or its end was cut
-HEADLESS = 4  # this is the document's first span, but its beginning was cut
+from shardmill.shard_formats import Malformed
+from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED  # noqa: F401
 
 
 class Unreadable(Exception):
@@ -102,7 +83,7 @@ class Fingerprint:
 
 
 def read_array(
-    folder: Path, file: str, dtype: np.dtype | str, first: int, count: int, check: str
+    folder: Path, file: str, dtype: np.dtype | str, first: int, count: int, check: str = "token_counts"
 ) -> np.ndarray:
     """`count` items of a headerless file."""
     size = np.dtype(dtype).itemsize
@@ -114,42 +95,45 @@ def read_array(
         raise Unreadable(file, f"cannot be read: {error.strerror}", check) from None
 
 
+def read_spans(folder: Path, shard: ShardRecord) -> np.ndarray:
+    return read_array(folder, shard.files["documents"], SPAN, shard.first_span, shard.spans)
+
+
+T = TypeVar("T")
+
+
+def read_file(folder: Path, file: str, decode: Callable[[memoryview], T]) -> T:
+    try:
+        return decode(mapped_file(folder / file))
+    except OSError as error:
+        raise Unreadable(file, f"cannot be read: {error.strerror}") from None
+    except Malformed as error:
+        raise Unreadable(file, str(error)) from None
+
+
+def whole_block(folder: Path, shard: ShardRecord, ids: np.ndarray, mask: np.ndarray | None) -> Block:
+    """For a shard that has its files to itself."""
+    spans, file = read_spans(folder, shard), shard.files["documents"]
+    if (folder / file).stat().st_size != spans.nbytes:
+        raise Unreadable(file, "is longer than the index says")
+    return Block(ids, mask, spans)
+
+
+def write_block(folder: Path, block: Block, chunks: Iterable[Any], lanes: int) -> ShardContents:
+    """Writes a shard that is one block. `chunks` are its file of ids, as its format encodes it."""
+    for role, contents in {"ids": chunks, "documents": [block.spans]}.items():
+        with writing_at(folder / role) as write:
+            for chunk in contents:
+                write(chunk)
+    return ShardContents(
+        slots=len(block.ids),
+        spans=len(block.spans),
+        counts=tuple(block.counts(lanes)),
+        fingerprint=Fingerprint([block]).value(),
+    )
+
+
 RECORD_FILE = "unit.json"
-
-
-class Sink:
-    """Writes on a thread, while the caller makes the next chunk."""
-
-    def __init__(self, file: BinaryIO, thread: ThreadPoolExecutor) -> None:
-        self._file, self._thread = file, thread
-        self._pending: deque[Future[None]] = deque()
-
-    def write(self, data: bytes | memoryview | np.ndarray) -> None:
-        """`data` must not change afterwards."""
-        if isinstance(data, np.ndarray):
-            data = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
-        self._pending.append(self._thread.submit(write_ahead, self._file, data))
-        self.wait(2)
-
-    def wait(self, left: int = 0) -> None:
-        while len(self._pending) > left:
-            self._pending.popleft().result()
-
-
-@dataclass(frozen=True)
-class Output:
-    folder: Path
-    ends: dict[str, int] = field(default_factory=dict)  # where the writing of each role stopped
-
-    @contextlib.contextmanager
-    def open(self, role: str, offset: int = 0) -> Iterator[Sink]:
-        """Other workers may be writing other ranges of the file."""
-        descriptor = os.open(self.folder / role, os.O_WRONLY | os.O_CREAT, 0o666)
-        with open(descriptor, "wb") as file, ThreadPoolExecutor(1) as thread:
-            file.seek(offset)
-            yield (sink := Sink(file, thread))
-            sink.wait()
-            self.ends[role] = file.tell()
 
 
 class Unit:
@@ -164,21 +148,54 @@ class Unit:
         """For each of its shards, the lane's number, file and piece of each piece that it draws on."""
         raise NotImplementedError
 
-    def write(self, store: Store, output: Output) -> list[ShardContents]:
-        """Writes one file for each role, and returns what each of its shards holds."""
+    def write(self, store: Store, folder: Path) -> list[ShardContents]:
+        """Writes one file for each role into `folder`, and returns what each of its shards holds."""
         raise NotImplementedError
-
-    @property
-    def parts(self) -> Sequence["Unit"]:
-        """Units that each write a range of this one's files, if it is large enough for several workers.
-
-        A layout may emit a part ahead of its unit, placed with no shards, so that writing starts early.
-        """
-        return ()
 
     def only(self, position: int) -> "Unit":
         """The unit that writes one of this unit's shards alone."""
         return self
+
+
+class Section(Unit):
+    """A range of files that other tasks write too."""
+
+    def write_range(self, store: Store, folder: Path) -> dict[str, int]:
+        """Writes it at its place in the files, and returns where it ends in each."""
+        raise NotImplementedError
+
+    def contents(self, store: Store) -> ShardContents:
+        """What `write` would return, with nothing written."""
+        raise NotImplementedError
+
+    def from_start(self) -> Unit:
+        """The same documents, in files of their own."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class JoinedUnit(Unit):
+    """Shards that follow one another in the same files, which several workers write side by side.
+
+    The `parts` cover the same bytes as the shards, in smaller steps. A layout may emit each of them ahead of the unit,
+    placed with no shards, so that writing keeps up with tokenizing.
+    """
+
+    shards: tuple[Section, ...]
+    parts: tuple[Section, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return digest("flat lane", [shard.key for shard in self.shards])
+
+    def sources(self) -> list[list[tuple[int, int, int]]]:
+        return [shard.sources()[0] for shard in self.shards]
+
+    def only(self, position: int) -> Unit:
+        return self.shards[position].from_start()
+
+    def write(self, store: Store, folder: Path) -> list[ShardContents]:
+        return [contents for shard in self.shards for contents in shard.write(store, folder)]
 
 
 class Written(Stored):
@@ -218,9 +235,10 @@ def write_unit(unit: Unit, store: Store, folder: Path) -> Written:
     scratch = scratch_name(folder)
     scratch.mkdir(parents=True)
     try:
-        shards = tuple(unit.write(store, Output(scratch)))
+        shards = tuple(unit.write(store, scratch))
         hashes = {file.name: file_sha256(file) for file in sorted(scratch.iterdir())}
-        written = Written(hashes=hashes, shards=shards, parts=tuple(part.key for part in unit.parts))
+        parts = tuple(part.key for part in unit.parts) if isinstance(unit, JoinedUnit) else ()
+        written = Written(hashes=hashes, shards=shards, parts=parts)
         keep_unit(scratch, written, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -5,21 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from shardmill.base.errors import ShardmillError
 from shardmill.base.workers import Workers, in_order
-from shardmill.reader.files import Files, Malformed
+from shardmill.layouts.shards import Unreadable, read_file
 from shardmill.release.findings import Finding
 
-BLOCK_TOKENS = 1 << 21
-# A check, what a row does wrong, the first row of a block, and which of the block's rows do it.
-Faults = Iterator[tuple[str, str, int, np.ndarray | np.bool_]]
 Fault = tuple[str, str]  # a check, and what the file does wrong
-
-
-# From a file's bytes, and whether it is of the validation split, to its rows, their width and its faults.
-Read = Callable[[memoryview, bool], tuple[int, int, list[Fault]]]
+Read = Callable[
+    [memoryview], tuple[int, int, list[Fault]]
+]  # from a file's bytes to its rows, their width and faults
 
 
 def check_shards(
@@ -33,7 +26,7 @@ def check_shards(
         if int(match[2]) and (match[1], int(match[2]) - 1) not in numbers:
             yield Finding("token_counts", match[0], "follows a shard that is missing")
     widths: dict[str, int] = {}
-    calls = ((folder, match[0], read, match[1] == "val") for match in shards)
+    calls = ((folder, match[0], read) for match in shards)
     for match, (width, findings) in zip(shards, in_order(workers, _check_file, calls), strict=True):
         yield from findings
         widths |= {match[0]: width} if width else {}
@@ -43,24 +36,13 @@ def check_shards(
                 yield Finding("token_counts", name, f"has rows of {width:,}, where others have {usual:,}")
 
 
-def _check_file(folder: Path, name: str, read: Read, validation: bool) -> tuple[int | None, list[Finding]]:
+def _check_file(folder: Path, name: str, read: Read) -> tuple[int | None, list[Finding]]:
     """The width of the shard's rows, and the first row that breaks each rule."""
-    files = Files(folder)
     try:
-        files.add(name)
-        rows, width, faults = read(files.buffer(name), validation)
-    except (Malformed, ShardmillError) as error:
-        cause = str(error) if isinstance(error, Malformed) else "cannot be read"
-        return None, [Finding(check, name, cause) for check in ("token_counts", "mask_validity")]
+        rows, width, faults = read_file(folder, name, read)
+    except Unreadable as error:
+        return None, [Finding(check, name, error.cause) for check in ("token_counts", "mask_validity")]
     return width, [
         Finding(check, name, fault)
         for check, fault in (faults if rows else [("token_counts", "has no rows")])
     ]
-
-
-def first_of_each(faults: Faults) -> list[Fault]:
-    found: dict[str, Fault] = {}
-    for check, fault, first, rows in faults:
-        if rows.any():
-            found.setdefault(fault, (check, f"{fault} in row {first + rows.argmax():,}"))
-    return list(found.values())

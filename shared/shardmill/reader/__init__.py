@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.numbers import whole_number
 from shardmill.reader.batches import Batches
-from shardmill.reader.files import whole_number
 from shardmill.reader.layouts import Layout
 from shardmill.reader.opening import read_local, read_set
 from shardmill.reader.state import first_phase
@@ -24,6 +24,7 @@ class OpenSet:
 
     @property
     def layout(self) -> str:
+        """`flat`, `packed` or `rows`."""
         return self._contents.layout
 
     @property
@@ -51,11 +52,20 @@ class OpenSet:
         after: Mapping[str, Any] | None = None,
         cu_seqlens: bool = False,
     ) -> Batches:
-        """One rank's training batches, for so many `epochs` or without end.
+        """One rank's training batches. Every rank passes the same arguments, apart from `rank`.
 
-        `seq_len` is the window of a `flat` set, and `weights` replace its own. With `shift=False` the targets
-        equal the inputs. `after` is the last state of an earlier stage, which this one goes on from.
-        `cu_seqlens` adds the sequence lengths that variable-length attention takes.
+        Args:
+            batch_size: One rank's rows in a step.
+            seed: Decides the order.
+            rank: This process, from 0.
+            world_size: How many ranks there are.
+            start_step: The first step. Any step costs the same to reach.
+            epochs: The batches end after so many, and `len()` gives those that are left. Default: they never end.
+            seq_len: The window of a `flat` set. Default: the recipe's. A smaller one cuts longer conversations.
+            shift: If False, inputs and targets are both the whole window, as for a masked-diffusion model.
+            weights: Replace the weights of a `flat` set's lanes. A lane that is not named is not read.
+            after: The last state of an earlier stage of training, from which each lane goes on.
+            cu_seqlens: Add `cu_seqlens` and `max_seqlen`, the lengths that variable-length attention takes.
         """
         pools = self._contents.training(seq_len, bool(shift), weights)
         phase = first_phase(batch_size, world_size, seed, pools)
@@ -73,9 +83,12 @@ class OpenSet:
         cu_seqlens: bool = False,
         even: bool = False,
     ) -> Batches:
-        """One rank's part of the validation split, once and in order. `lane` picks one lane.
+        """One rank's part of the validation split, once and in order. Other arguments are as for `batches`.
 
-        With `even`, a rank that would have a batch fewer than the others gets a row of padding.
+        Args:
+            lane: Score only this lane.
+            even: Give a row of padding to a rank that would have a batch fewer than the others, as FSDP needs.
+                Without it, reduce across ranks after the loop.
         """
         pools = [self._contents.validation(seq_len, bool(shift), lane)]
         phase = first_phase(batch_size, world_size, 0, pools)
@@ -91,10 +104,16 @@ def open_set(
     cache_limit: int | None = None,
     revision: str | None = None,
 ) -> OpenSet:
-    """Opens the set in `folder`, or the set `name` of the release there. `folder` may be a release's URL.
+    """Opens a set for training. A later build or publish does not change what it reads.
 
-    What is downloaded goes to the folder `cache`, which stays under `cache_limit` bytes. `revision` is another release
-    than the newest. `eos_id` marks the ends of documents in a folder that has no index, and so stores no boundaries.
+    Args:
+        folder: A set's folder, or a release's folder or URL: `s3://` and other fsspec URLs, `hf://datasets/owner/name`,
+            or `https://` on a server that sends ranges.
+        name: The set, if the release has several and not exactly one in its root.
+        eos_id: The id that ends a document, for a folder that has no index and so stores no boundaries.
+        cache: The local folder for downloads, which a machine's ranks share. Default: `~/.cache/shardmill`.
+        cache_limit: The most bytes in the cache. Default: 20 GiB.
+        revision: A digest from `shardmill log`, or on the Hub a branch, tag or commit. Default: the newest release.
     """
     if not looks_like_url(folder):
         if revision is not None:

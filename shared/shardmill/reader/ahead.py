@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardmill.reader.checksums import BLOCK_SLOTS
-from shardmill.reader.contents import SPAN, SetContents
+from shardmill.reader.contents import SetContents
 from shardmill.reader.order import Streams
 from shardmill.reader.pools import Pool, Validation
 from shardmill.reader.schedule import Drawn
+from shardmill.shard_formats.checksums import BLOCK_SLOTS
+from shardmill.shard_formats.spans import SPAN
 
 MOST_AHEAD, ROUNDED = 1 << 30, 1 << 20  # bytes
 TOGETHER = 10  # blocks

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.numbers import MISSHAPEN, whole_number
 from shardmill.reader.ahead import Ahead, least_cache
 from shardmill.reader.arrays import Batch, arrange, sequence_lengths
 from shardmill.reader.cache import too_small
 from shardmill.reader.contents import groups
-from shardmill.reader.files import MISSHAPEN, whole_number
 from shardmill.reader.layouts import Layout
 from shardmill.reader.loaders import loader_worker, unwrapped
 from shardmill.reader.phases import DRAWS, Phase

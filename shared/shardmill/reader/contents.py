@@ -14,16 +14,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from shardmill.reader.checksums import BLOCK_SLOTS, Part, block_table
-from shardmill.reader.files import LOCK_FILE, MISSHAPEN, Malformed, Storage, digest_of
+from shardmill.base.numbers import MISSHAPEN
+from shardmill.reader.files import LOCK_FILE, Part, Storage, digest_of
+from shardmill.shard_formats import Malformed
+from shardmill.shard_formats.checksums import BLOCK_SLOTS, block_table
+from shardmill.shard_formats.spans import SPAN
 
-# `layouts.shards.SPAN`. Importing it would load pydantic.
-SPAN = np.dtype(
-    {
-        "names": ["start", "length", "lane", "flags", "file", "piece", "row"],
-        "formats": ["<u8", "<u4", "<u2", "<u2", "<u4", "<u4", "<u4"],
-    }
-)
 LOADED = 4096  # blocks
 COPIED = 1 << 20  # starts of a block, which are searched sooner in a copy
 

@@ -1,29 +1,20 @@
-"""A set's files as they were when it was opened, read with no pickle and no trust in a header."""
+"""A set's files as they were when it was opened, and checked as they are read."""
 
-import ast
-import contextlib
 import ctypes
 import hashlib
-import io
 import json
-import math
 import mmap
-import operator
 import os
 import re
 import stat
-import warnings
 import weakref
-import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.checksums import Part
+from shardmill.base.numbers import MISSHAPEN, natural, weight_of, whole_number  # noqa: F401
 
 INDEX_FILE, LOCK_FILE, MANIFEST_FILE = "shardmill.json", "shardmill.lock", "MANIFEST.sha256"
 KEPT = 8192  # Linux gives a process 65,530 maps
@@ -58,6 +49,25 @@ def mapped(descriptor: int, size: int) -> memoryview:
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
     """Leaves out ctime, which moves when a build links an unchanged shard into the next release."""
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def mapped_file(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        return mapped(file.fileno(), os.fstat(file.fileno()).st_size)
+
+
+class Part(NamedTuple):
+    """Bytes of a file that can be checked on their own."""
+
+    name: str
+    start: int
+    stop: int | None  # None for the whole file
+    checksum: int | str | None  # a CRC-32, or the file's SHA-256. A folder with no index has neither
+
+    def holds(self, data: bytes | memoryview) -> bool:
+        if isinstance(self.checksum, str):
+            return hashlib.sha256(data).hexdigest() == self.checksum
+        return self.checksum is None or zlib.crc32(data) == self.checksum
 
 
 class Storage:
@@ -184,8 +194,6 @@ class Files(Storage):
 
 
 LARGEST_JSON = 1 << 30
-# What a value of the wrong kind in a JSON file leads to.
-MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def read_json(path: Path) -> Any:
@@ -197,125 +205,5 @@ def read_json(path: Path) -> Any:
         raise ShardmillError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def natural(value: object) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 62:
-        raise ValueError("not a count")
-    return value
-
-
-def weight_of(value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError("not a weight")
-    return float(value)
-
-
-def whole_number(name: str, value: int, least: int, most: int = 1 << 40) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= most:
-        raise ShardmillError(f"`{name}` must be a whole number from {least:,} to {most:,}, not {value!r}.")
-    return operator.index(value)
-
-
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-MAGIC = b"\x93NUMPY"
-LONGEST_HEADER = 4096
-WIDEST_ROW = 1 << 24
-PACKED_TYPES = {"ids": ("<i4", "<u2"), "mask": ("|u1",)}
-ROWS_TYPE = "<u2"
-
-
-class Malformed(Exception):
-    """The message continues a sentence that starts with the file's name."""
-
-
-class _Stream(io.RawIOBase):
-    """`io.BytesIO` would copy the whole file."""
-
-    def __init__(self, buffer: memoryview) -> None:
-        self._buffer, self._at = buffer, 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._buffer[self._at : None if size < 0 else self._at + size]
-        self._at += len(data)
-        return bytes(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        at = offset + (0, self._at, len(self._buffer))[whence]
-        if at < 0:
-            raise OSError("before the start")
-        self._at = at
-        return at
-
-    def tell(self) -> int:
-        return self._at
-
-    def seekable(self) -> bool:
-        return True
-
-
-def _header(stream: IO[bytes] | _Stream, dtypes: tuple[str, ...], size: int) -> tuple[str, tuple[int, int]]:
-    """The type and shape of a table that must take `size` bytes in all."""
-    lead = stream.read(8)
-    if len(lead) < 8 or not lead.startswith(MAGIC) or lead[6] not in (1, 2, 3):
-        raise Malformed("is not a numpy array")
-    length = int.from_bytes(stream.read(2 if lead[6] == 1 else 4), "little")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            header = ast.literal_eval(stream.read(min(length, LONGEST_HEADER)).decode("latin-1"))
-        dtype, shape, by_columns = header["descr"], tuple(header["shape"]), header["fortran_order"]
-    except (ValueError, SyntaxError, TypeError, KeyError, MemoryError, RecursionError):
-        raise Malformed("has a damaged header") from None
-    if dtype not in dtypes:
-        raise Malformed(f"holds {ascii(dtype)[:40]} where {np.dtype(dtypes[0])} belongs")
-    if len(shape) != 2 or by_columns or any(type(n) is not int for n in shape):
-        raise Malformed("is not a two-dimensional array stored row after row")
-    if (
-        not 0 < shape[1] <= WIDEST_ROW
-        or stream.tell() + shape[0] * shape[1] * np.dtype(dtype).itemsize != size
-    ):
-        raise Malformed("does not have the size that its header gives")
-    return dtype, shape
-
-
-def mapped_rows(buffer: memoryview) -> np.ndarray:
-    """A view of a `rows` shard."""
-    stream = _Stream(buffer)
-    _, shape = _header(stream, (ROWS_TYPE,), len(buffer))
-    return np.frombuffer(buffer, ROWS_TYPE, offset=stream.tell()).reshape(shape)
-
-
-class PackedArrays:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        if sorted(archive.namelist()) != [f"{name}.npy" for name in PACKED_TYPES]:
-            raise Malformed("does not hold exactly the arrays `ids` and `mask`")
-        self._streams, self._dtypes, shapes = {}, {}, set()
-        for name, dtypes in PACKED_TYPES.items():
-            member = archive.getinfo(f"{name}.npy")
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise Malformed("is compressed in a way that numpy does not write")
-            self._streams[name] = archive.open(member)
-            self._dtypes[name], shape = _header(self._streams[name], dtypes, member.file_size)
-            shapes.add(shape)
-        if len(shapes) > 1:
-            raise Malformed("has `ids` and `mask` of different shapes")
-        self.rows, self.width = shapes.pop()
-
-    def read(self, name: str, rows: int) -> np.ndarray:
-        """The next rows of `ids` or `mask`."""
-        size = rows * self.width * np.dtype(self._dtypes[name]).itemsize
-        data = self._streams[name].read(size)
-        if len(data) != size:
-            raise Malformed("is cut short")
-        return np.frombuffer(data, self._dtypes[name]).reshape(rows, self.width)
-
-
-@contextlib.contextmanager
-def open_packed(buffer: memoryview) -> Iterator[PackedArrays]:
-    stream: Any = _Stream(buffer)
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            yield PackedArrays(archive)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError):
-        raise Malformed("is not a whole, undamaged .npz archive") from None

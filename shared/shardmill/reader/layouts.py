@@ -1,6 +1,5 @@
 """All that the reader knows of each layout. A new one is a class here, and an entry in `LAYOUTS`."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,16 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.contents import SPAN, SetContents, Shard, TokenFile
-from shardmill.reader.files import (
-    MISSHAPEN,
-    Malformed,
-    mapped_rows,
-    natural,
-    open_packed,
-    weight_of,
-    whole_number,
-)
+from shardmill.base.numbers import MISSHAPEN, natural, weight_of, whole_number
+from shardmill.reader.contents import SetContents, Shard, TokenFile
 from shardmill.reader.pools import (
     ChatLane,
     CompressedRows,
@@ -30,8 +21,9 @@ from shardmill.reader.pools import (
     tile,
 )
 from shardmill.reader.sampling import Ranges
+from shardmill.shard_formats import Malformed, flat, npy, packed, rows
+from shardmill.shard_formats.spans import SPAN
 
-FLAT_MANIFEST = "manifest.json"
 # A set in a folder, up to this size, has each file checked whole before any of its rows is given.
 CHECKED_WHOLE = 1 << 24  # slots
 
@@ -68,17 +60,19 @@ class FlatSet(Layout):
 
     @classmethod
     def recognizes(cls, names: list[str]) -> bool:
-        return any(name.endswith((".u32", ".u16")) for name in names)
+        return flat.id_bytes_in(names) is not None
 
     def read_index(self, record: Mapping[str, Any]) -> None:
-        self.dtype = "<u2" if record["spec"].get("dtype") == "uint16" else "<u4"
+        id_bytes = 2 if record["spec"].get("dtype") == "uint16" else 4
+        self.dtype = f"<u{id_bytes}"
         self.mixed, every = record["spec"]["mix"] is not None, self._shards(record)
         tails = record.get("details", {}).get("val_tokens", {})
         for name, lane in record["lanes"].items():
             if lane["absent"]:
                 continue
             shards = tuple(shard for shard in every if shard.lanes == (name,))
-            self._expect(shards)
+            for file, size in sorted(flat.file_sizes(((s, s.files) for s in shards), id_bytes).items()):
+                self.files.expect(file, size)
             paths, slots = shards[0].files, sum(shard.slots for shard in shards)
             # The tail begins inside a validation document, and training stops before that document.
             tail = max(0, slots - natural(tails.get(name, record["spec"]["val_tokens"])))
@@ -90,43 +84,24 @@ class FlatSet(Layout):
                 )
             )
 
-    def _expect(self, shards: tuple[Shard, ...]) -> None:
-        sizes = dict[str, int]()
-        for shard in shards:
-            if shard.files.keys() != shards[0].files.keys():
-                raise ValueError("shards of two kinds")
-            slots, spans = (shard.start, shard.slots), (shard.first_span, shard.spans)
-            ranges = {"ids": slots, "mask": slots, "documents": spans, "starts": spans}
-            items = {"ids": np.dtype(self.dtype).itemsize, "mask": 1, "documents": SPAN.itemsize, "starts": 8}
-            for role in ["ids", "documents", *["mask", "starts"] * ("mask" in shards[0].files)]:
-                if sizes.get(file := shard.files[role], 0) != items[role] * ranges[role][0]:
-                    raise ValueError("shards that do not follow one another")
-                sizes[file] = items[role] * sum(ranges[role])
-        for file, size in sorted(sizes.items()):
-            self.files.expect(file, size)
-
     def read_folder(self, names: list[str]) -> None:
-        files, suffix = self.files, "u32" if any(name.endswith(".u32") for name in names) else "u16"
-        self.dtype = "<u4" if suffix == "u32" else "<u2"
-        files.expect(FLAT_MANIFEST)
+        files, id_bytes = self.files, flat.id_bytes_in(names) or 4
+        self.dtype = f"<u{id_bytes}"
+        files.expect(flat.MANIFEST)
         try:
-            manifest = json.loads(bytes(files.read(files.whole(FLAT_MANIFEST))))
-            tokens = manifest["tokens"]
-            tails = dict.fromkeys(tokens, manifest["val_tokens"]) | manifest.get("lane_val_tokens", {})
-            tails = {lane: natural(tail) for lane, tail in tails.items()}
-            lanes = [(lane, weight_of(w), natural(tokens[lane])) for lane, w in manifest["weights"].items()]
-        except MISSHAPEN:
-            raise files.damaged(FLAT_MANIFEST, "lacks valid `weights`, `tokens` or `val_tokens`") from None
-        for lane, weight, slots in lanes:
-            paths, tail = {"ids": f"{lane}.{suffix}"}, max(0, slots - tails[lane])
-            chat = {"mask": f"{lane}.mask.u8", "starts": f"{lane}.starts.u64"}
-            files.expect(paths["ids"], np.dtype(self.dtype).itemsize * slots)
-            if any(name in names for name in chat.values()):
-                paths |= chat
-                files.expect(chat["mask"], slots)
-                files.expect(chat["starts"])
-                if files.size(chat["starts"]) % 8:
-                    raise files.damaged(chat["starts"], "is not a whole number of entries")
+            manifest = flat.read_manifest(files.read(files.whole(flat.MANIFEST)))
+        except Malformed as error:
+            raise files.damaged(flat.MANIFEST, str(error)) from None
+        for lane, weight in manifest.weights.items():
+            if (slots := manifest.tokens.get(lane)) is None:
+                raise files.damaged(flat.MANIFEST, f"lacks the `tokens` of {lane!r}")
+            paths, tail = flat.files_among(names, lane, id_bytes), max(0, slots - manifest.tails[lane])
+            files.expect(paths["ids"], id_bytes * slots)
+            if "mask" in paths:
+                files.expect(paths["mask"], slots)
+                files.expect(paths["starts"])
+                if files.size(paths["starts"]) % 8:
+                    raise files.damaged(paths["starts"], "is not a whole number of entries")
             token_file = TokenFile(
                 lane, slots, paths["ids"], paths.get("mask"), None, paths.get("starts"), weight
             )
@@ -225,13 +200,13 @@ class ShardedSet(Layout):
         for match in filter(None, map(self.names.fullmatch, names)):
             self.files.expect(name := match[0])
             try:
-                rows, width = self.shape(self.files.read(self.files.whole(name)))
+                count, width = self.shape(self.files.read(self.files.whole(name)))
             except Malformed as error:
                 raise self.files.damaged(name, str(error)) from None
             if self.width not in (None, width):
                 raise self.files.damaged(name, f"has rows of {width:,}, unlike the shards before it")
             self.width = width
-            self._add(Shard(rows * width, {"ids": name}, match[1] != "val"))
+            self._add(Shard(count * width, {"ids": name}, match[1] != "val"))
 
     def training(self, seq_len: int | None, shift: bool, weights: Mapping[str, float] | None) -> list[Pool]:
         if weights is not None:
@@ -248,10 +223,10 @@ class ShardedSet(Layout):
         if lane is not None:
             own = self._slots_of(lane)
             hidden = Ranges.whole(self.firsts[-1]) - own
-            firsts = (rows + first for rows, first in zip(starts, self.firsts, strict=False))
+            firsts = (each + first for each, first in zip(starts, self.firsts, strict=False))
             starts = [
-                rows[own.below(at + width) > own.below(at + shift)]
-                for rows, at in zip(starts, firsts, strict=True)
+                each[own.below(at + width) > own.below(at + shift)]
+                for each, at in zip(starts, firsts, strict=True)
             ]
         return Validation(
             self, width, {number: (own, own + width) for number, own in enumerate(starts)}, hidden
@@ -287,46 +262,42 @@ class ShardedSet(Layout):
             )
         return width
 
-    def _require_shape(self, shard: Shard, rows: int, width: int) -> None:
-        if (rows * width, width) != (shard.slots, self.width):
-            raise Malformed(
-                f"has {rows:,} rows of {width:,}, not {shard.slots:,} slots in rows of {self.width:,}"
-            )
+    def _shape_of(self, shard: Shard) -> tuple[int, int]:
+        return shard.slots // natural(self.width), natural(self.width)
 
 
 class PackedSet(ShardedSet):
     layout = "packed"
-    names = re.compile(r"(shard|val)-(\d{1,9})\.npz")
+    names = packed.NAME
     pool = CompressedRows
     dtype, inflated, separate_documents = "<i4", True, True
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
-        with open_packed(buffer) as arrays:
-            return arrays.rows, arrays.width
+        with packed.opened(buffer) as (ids, _):
+            return ids.header.shape
 
     def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
-        with open_packed(data["ids"]) as arrays:
-            self._require_shape(shard, arrays.rows, arrays.width)
-            return arrays.read("ids", arrays.rows).reshape(-1), arrays.read("mask", arrays.rows).reshape(-1)
+        return packed.decode(data["ids"], self._shape_of(shard))
 
 
 class RowsSet(ShardedSet):
     """It stores no mask. Padding is what lies outside the spans."""
 
     layout = "rows"
-    names = re.compile(r"(train|val)_(\d{1,9})\.npy")
+    names = rows.NAME
     pool = Rows
-    dtype, header, unmasked_padding = "<u2", 128, True
+    dtype, header, unmasked_padding = rows.DTYPE, npy.HEADER_BYTES, True
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
-        return mapped_rows(buffer).shape
+        return rows.decode(buffer).shape
 
     def stored_bytes(self, shard: Shard) -> int | None:
         return self.header + 2 * shard.slots if shard.blocks else None
 
     def tokens(self, shard: Shard, data: Mapping[str, memoryview]) -> tuple[np.ndarray, np.ndarray | None]:
-        ids = mapped_rows(data["ids"])
-        self._require_shape(shard, *ids.shape)
+        ids = rows.decode(data["ids"])
+        if ids.shape != self._shape_of(shard):
+            raise Malformed(f"has the shape {ids.shape}, not {self._shape_of(shard)}")
         return ids.reshape(-1), None
 
     def trained(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:

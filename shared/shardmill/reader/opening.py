@@ -11,17 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.files import (
-    INDEX_FILE,
-    LARGEST_JSON,
-    LOCK_FILE,
-    MANIFEST_FILE,
-    MISSHAPEN,
-    Files,
-    Storage,
-    natural,
-)
+from shardmill.base.numbers import MISSHAPEN, natural
+from shardmill.reader.files import INDEX_FILE, LARGEST_JSON, LOCK_FILE, MANIFEST_FILE, Files, Storage
 from shardmill.reader.layouts import LAYOUTS, Layout
+from shardmill.shard_formats import Malformed
 
 FORMAT = 3  # the index's
 SAMPLED_BYTES = 1 << 16
@@ -91,7 +84,7 @@ def read_set(files: Storage, data: bytes, folder: Path, name: str | None) -> Lay
             )
         record = _choose(index["sets"], files, folder, name)
         return record and _contents(files, record, index["tokenizer"])
-    except MISSHAPEN:
+    except (Malformed, *MISSHAPEN):
         raise files.damaged(INDEX_FILE, "is damaged") from None
 
 

@@ -13,8 +13,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.numbers import natural
 from shardmill.reader.contents import SetContents, Shard
-from shardmill.reader.files import digest_of, natural
+from shardmill.reader.files import digest_of
 from shardmill.reader.order import MOST_STREAMS, Grid, InOrder, Listed, Shuffle, Streams, Windows
 from shardmill.reader.sampling import Ranges, locate
 

@@ -13,17 +13,9 @@ from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.numbers import MISSHAPEN, natural
 from shardmill.reader.cache import Cache
-from shardmill.reader.checksums import Part
-from shardmill.reader.files import (
-    INDEX_FILE,
-    MANIFEST_FILE,
-    MISSHAPEN,
-    Storage,
-    mapped,
-    natural,
-    refuse_outside,
-)
+from shardmill.reader.files import INDEX_FILE, MANIFEST_FILE, Part, Storage, mapped, refuse_outside
 from shardmill.reader.transports import (
     ATTEMPTS,
     Absent,

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.reader.contents import SPAN
-from shardmill.reader.files import natural
+from shardmill.base.numbers import natural
 from shardmill.reader.order import Chosen, Rest
 from shardmill.reader.phases import Phase, Place
 from shardmill.reader.pools import ChatLane, CompressedRows, Pool
 from shardmill.reader.sampling import Ranges, as_text, from_text, keys_of
+from shardmill.shard_formats.spans import SPAN
 
 OUTLINED = 1 << 20  # the spans of a set, up to which a state holds them all. Each takes 2 to 5 bytes
 AT_ONCE = 1 << 21  # windows

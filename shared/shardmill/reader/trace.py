@@ -11,10 +11,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.contents import SPAN, SetContents, groups
-from shardmill.reader.files import LOCK_FILE, MISSHAPEN, Storage, whole_number
+from shardmill.base.numbers import MISSHAPEN, whole_number
+from shardmill.reader.contents import SetContents, groups
+from shardmill.reader.files import LOCK_FILE, Storage
 from shardmill.reader.phases import DRAWS, Cursor
 from shardmill.reader.schedule import Drawn, Schedule
+from shardmill.shard_formats.spans import SPAN
 
 SCANNED_SPANS = 1 << 20
 MOST_EPOCHS = 1000

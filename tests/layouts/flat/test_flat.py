@@ -4,13 +4,19 @@ import subprocess
 import numpy as np
 import pytest
 import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shardmill.base.digests import file_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
-from shardmill.layouts.shards import SPAN
+from shardmill.checks.release import check_release
+from shardmill.layouts.flat.files import FlatUnit
+from shardmill.layouts.flat.plan import cut
 from shardmill.release.manifest import read_manifest
-from tests.support import OUTSIDE, chats, hub_folder, needs_outside_data, poke, snapshot, texts
+from shardmill.shard_formats.spans import SPAN
+from tests.reader.releases import edit_json, list_hashes
+from tests.support import OUTSIDE, NoWorkers, chats, hub_folder, needs_outside_data, poke, snapshot, texts
 
 
 def test_the_files_are_what_the_trainer_reads(project):
@@ -162,30 +168,62 @@ def test_a_refresh_of_files_per_shard_writes_and_reads_only_new_shards(project, 
     assert (project.out / "web-00000.u32").read_bytes() == whole["web-00000.u32"]
 
 
-def test_a_shard_is_written_before_the_last_piece_is_tokenized(project, in_process, monkeypatch):
-    from shardmill.layouts.flat.files import ShardUnit
+def test_a_lane_is_written_before_its_last_piece_is_tokenized(project, in_process, monkeypatch):
+    stored, write = [], FlatUnit.write_range
 
-    stored, write = [], ShardUnit.write
-
-    def noting(self, store, output):
+    def write_range(self, store, folder):
         stored.append(len(list(store.root.glob("pieces/*/*"))))
-        return write(self, store, output)
+        return write(self, store, folder)
 
-    monkeypatch.setattr(ShardUnit, "write", noting)
+    monkeypatch.setattr(FlatUnit, "write_range", write_range)
+    monkeypatch.setattr("shardmill.layouts.flat.plan.PART_TOKENS", 4000)
     source = {"path": project.jsonl("web.jsonl", texts(600)), "piece_bytes": 1000}
-    project.recipe(
-        {"web": source}, sets={"main": {"layout": "flat", "mix": {"web": 1}, "shard_tokens": 4000}}
-    )
+    project.recipe({"web": source})
     project.build()
     assert stored[0] < stored[-1] / 2
     assert project.documents("web") == texts(600)
 
+    stored.clear()
+    project.recipe({"web": source}, description="The lane's files are there already.")
+    assert project.build().changed and not stored
 
-def test_a_lane_that_is_hashed_as_it_grows_has_the_hash_of_its_bytes(project, monkeypatch):
-    monkeypatch.setattr("shardmill.building.units.FOLLOWED_BYTES", 20_000)
+
+@given(st.lists(st.integers(1, 30), max_size=20), st.integers(0, 19), st.integers(20, 60))
+def test_a_shard_ends_with_the_document_that_fills_it(lengths, held, size):
+    wanted, room = [[]], size - held
+    for length in lengths:
+        wanted[-1].append(length)
+        if (room := room - length) <= 0:
+            wanted, room = [*wanted, []], size
+    found = [(lengths[own], tokens) for own, tokens in cut(np.array(lengths, np.uint32), held, size)]
+    assert found == [(own, sum(own)) for own in wanted if own]
+
+
+@pytest.mark.parametrize("in_index", [False, True])
+def test_a_tail_that_is_not_the_validation_split_fails(project, in_process, in_index):
+    """A trainer would validate on training text, or train on the split."""
+    sets = {"main": {"layout": "flat", "mix": {"web": 1}, "val_tokens": 50}}
+    project.recipe({"web": project.jsonl("web.jsonl", texts(40))}, sets=sets)
+    held = project.build().index.sets["main"].totals("validation")["web"].tokens
+    wrong = {"web": held + 1 if in_index else 1}
+    edit_json(project.out / "manifest.json", lambda manifest: manifest.update(lane_val_tokens=wrong))
+    if in_index:
+        edit_json(project.out / "manifest.json", lambda manifest: manifest.update(val_tokens=held + 1))
+        edit_json(
+            project.out / "shardmill.json",
+            lambda index: index["sets"]["main"]["details"].update(val_tokens=wrong),
+        )
+    list_hashes(project.out)
+    (failure,) = check_release(project.out, NoWorkers(1)).failures()
+    assert failure.message == "gives `web` another validation tail than its shards have"
+
+
+def test_a_lane_that_is_hashed_as_it_grows_has_the_hash_of_its_bytes(project):
     for count in (900, 1000):
         sets = {"main": {"layout": "flat", "mix": {"web": 1}, "shard_tokens": 4000}}
-        project.recipe({"web": project.jsonl("web.jsonl", texts(count))}, sets=sets)
+        project.recipe(
+            {"web": {"path": project.jsonl("web.jsonl", texts(count)), "piece_bytes": 3000}}, sets=sets
+        )
         project.build(workers=2)
         listed = read_manifest(project.out)
         assert listed == {name: file_sha256(project.out / name) for name in listed}

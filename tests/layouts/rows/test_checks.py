@@ -12,7 +12,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.workers import open_workers
 from shardmill.checks.release import check_release
 from shardmill.layouts.rows.checks import plausible
-from shardmill.layouts.shards import SPAN
+from shardmill.shard_formats.spans import SPAN
 from tests.support import Project, texts
 
 WIDTH, PAD, UNK, MASK = 16, 0, 1, 4
@@ -94,17 +94,17 @@ def in_index(change):
 
 
 DAMAGE = {
-    "holds int32, not uint16": ("token_counts", in_rows(lambda rows: rows.astype(np.int32))),
-    "holds >u2, not uint16": ("token_counts", in_rows(lambda rows: rows.astype(">u2"))),
+    "holds '<i4' where uint16": ("token_counts", in_rows(lambda rows: rows.astype(np.int32))),
+    "holds '>u2' where uint16": ("token_counts", in_rows(lambda rows: rows.astype(">u2"))),
     "must hold rows of 16": ("token_counts", in_rows(lambda rows: rows.reshape(-1, 8))),
-    "in C order": ("token_counts", in_rows(np.asfortranarray)),
+    "row after row": ("token_counts", in_rows(np.asfortranarray)),
     "has 0 rows": ("token_counts", in_rows(lambda rows: rows[:0])),
     "lie outside the shard": ("token_counts", in_rows(lambda rows: rows[:-1])),
-    "is not a .npy file": (
+    "has a damaged header": (
         "token_counts",
         in_bytes("train_0000.npy", lambda data: data[:20] + b"(" + data[21:]),
     ),
-    "not as long as its header says": ("token_counts", in_bytes("train_0000.npy", lambda data: data[:-2])),
+    "size that its header gives": ("token_counts", in_bytes("train_0000.npy", lambda data: data[:-2])),
     "longer than the index says": (
         "token_counts",
         in_bytes("documents/val_0000.spans", lambda data: data * 2),

@@ -10,7 +10,7 @@ from shardmill.base.models import json_bytes
 from shardmill.base.workers import Workers
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.base import Layout, Placed, Planning
-from shardmill.layouts.flat.checks import MANIFEST, check_flat, check_manifest, epochs, manifest, weights_of
+from shardmill.layouts.flat.checks import check_flat, check_manifest, epochs, manifest, weights_of
 from shardmill.layouts.flat.files import read_shard
 from shardmill.layouts.flat.plan import plan_flat
 from shardmill.layouts.shards import Block
@@ -18,6 +18,7 @@ from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, narro
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, lane_totals
+from shardmill.shard_formats.flat import MANIFEST
 
 FORMAT = """\
 Each lane is `<lane>.u{bits}`: little-endian uint{bits} ids with no header. A chat lane also has `<lane>.mask.u8`, \

@@ -6,29 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ConfigDict, ValidationError
 
-from shardmill.base.errors import ShardmillError
-from shardmill.base.models import Model
-from shardmill.layouts.flat.files import ITEM_BYTES, PER_TOKEN
+from shardmill.layouts.flat.files import check_of
 from shardmill.layouts.flat.plan import VAL_TOKENS
-from shardmill.reader.files import MISSHAPEN, Files, natural, read_json, weight_of
-from shardmill.reader.layouts import FLAT_MANIFEST
+from shardmill.layouts.shards import Unreadable, read_file
+from shardmill.reader.files import LARGEST_JSON, mapped_file
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
-from shardmill.release.index import Counts, Index, SetRecord
+from shardmill.release.index import INDEX_FILE, Counts, Index, SetRecord
+from shardmill.shard_formats import Malformed, flat
 
-MANIFEST = "manifest.json"
-
-
-class Manifest(Model):
-    model_config = ConfigDict(extra="ignore")
-
-    weights: dict[str, float]
-    tokens: dict[str, int]
-    val_tokens: int
-    lane_val_tokens: dict[str, int] | None = None
-    files: dict[str, dict[str, list[str]]] | None = None
+ENTRIES_READ = 1 << 16
 
 
 def weights_of(record: SetRecord) -> dict[str, float]:
@@ -91,13 +79,12 @@ def epochs(spec: FlatSpec, record: SetRecord, tokens: dict[str, int]) -> dict[st
 def check_manifest(
     spec: FlatSpec, folder: Path, record: SetRecord, counted: dict[str, Counts]
 ) -> Iterator[Finding]:
-    file = spec.place(MANIFEST)
-    yield from _check_sizes(folder, record, ITEM_BYTES | {"ids": spec.id_bytes})
+    file = spec.place(flat.MANIFEST)
+    yield from _check_sizes(folder, record, spec.id_bytes)
     try:
-        found = Manifest.model_validate_json((folder / file).read_bytes())
-    except (OSError, ValidationError):
-        for check in ("token_counts", "mixture_shares"):
-            yield Finding(check, file, "is missing, or lacks `weights`, `tokens` or `val_tokens`")
+        found = _read_manifest(folder, file)
+    except Unreadable as error:
+        yield from (Finding(check, file, error.cause) for check in ("token_counts", "mixture_shares"))
         return
     tokens = {lane: counts.tokens for lane, counts in counted.items()}
     for lane, count in tokens.items():
@@ -109,7 +96,7 @@ def check_manifest(
         yield Finding("token_counts", file, f"has val_tokens {found.val_tokens}, not {longest}")
     tails, held = tails_of(spec, record), record.totals("validation")
     for lane in tokens:
-        if tails[lane] > held[lane].tokens or (found.lane_val_tokens or tails).get(lane) != tails[lane]:
+        if tails[lane] > held[lane].tokens or found.tails.get(lane) != tails[lane]:
             yield Finding(
                 "token_counts", file, f"gives `{lane}` another validation tail than its shards have"
             )
@@ -141,87 +128,82 @@ def check_manifest(
             yield Finding("mixture_shares", next(iter(paths[lane])), message, True)
 
 
-def _check_sizes(folder: Path, record: SetRecord, item_bytes: dict[str, int]) -> Iterator[Finding]:
-    """Shards must tile their lane's files, so that no byte goes unread."""
-    ends: dict[str, tuple[str, int]] = {}
-    for shard in record.shards:
-        for role, file in shard.files.items():
-            first, count = (
-                (shard.start, shard.slots) if role in PER_TOKEN else (shard.first_span, shard.spans)
-            )
-            if first != ends.get(file, (role, 0))[1]:
-                yield Finding("token_counts", file, f"has a gap or an overlap before shard {shard.index}")
-            ends[file] = role, first + count
-    for file, (role, count) in ends.items():
-        size, wanted = (
-            (folder / file).stat().st_size if (folder / file).is_file() else 0,
-            count * item_bytes.get(role, 0),
-        )
-        if size != wanted:
-            check = "mask_validity" if role in ("mask", "starts") else "token_counts"
-            yield Finding(check, file, f"has {size:,} bytes, not {wanted:,}")
+def _read_manifest(folder: Path, file: str) -> flat.Manifest:
+    if not (folder / file).is_file():
+        raise Unreadable(file, "is missing")
+    if (folder / file).stat().st_size > LARGEST_JSON:
+        raise Unreadable(file, f"has more than {LARGEST_JSON:,} bytes")
+    return read_file(folder, file, flat.read_manifest)
 
 
-ENTRIES_READ = 1 << 16
+def _check_sizes(folder: Path, record: SetRecord, id_bytes: int) -> Iterator[Finding]:
+    roles = {file: role for shard in record.shards for role, file in shard.files.items()}
+    try:
+        sizes = flat.file_sizes(((shard, shard.files) for shard in record.shards), id_bytes)
+    except Malformed as error:
+        yield Finding("token_counts", INDEX_FILE, str(error))
+        return
+    for file, wanted in sizes.items():
+        if (size := (folder / file).stat().st_size if (folder / file).is_file() else 0) != wanted:
+            yield Finding(check_of(roles[file]), file, f"has {size:,} bytes, not {wanted:,}")
 
 
 def check_flat(folder: Path, names: list[str]) -> Iterator[Finding]:
+    """For a folder with no index."""
     try:
-        manifest = read_json(folder / FLAT_MANIFEST)
-        weights = {lane: weight_of(weight) for lane, weight in manifest["weights"].items()}
-        tokens = {lane: natural(count) for lane, count in manifest["tokens"].items()}
-        val_tokens = natural(manifest["val_tokens"])
-    except (ShardmillError, *MISSHAPEN):
-        for check in ("token_counts", "mixture_shares"):
-            yield Finding(
-                check, FLAT_MANIFEST, "is missing, or lacks valid `weights`, `tokens` or `val_tokens`"
-            )
-        weights, tokens, val_tokens = {}, {}, 0
+        found = _read_manifest(folder, flat.MANIFEST)
+    except Unreadable as error:
+        yield from (Finding(check, error.file, error.cause) for check in ("token_counts", "mixture_shares"))
+        found = flat.Manifest({}, {}, 0, {}, None)
     else:
         # A trainer normalizes the weights, and a copy without its withheld lane may not have.
-        if not math.isclose(total := sum(weights.values()), 1, abs_tol=1e-6):
+        if not math.isclose(total := sum(found.weights.values()), 1, abs_tol=1e-6):
             message = f"has weights that add up to {total:g}, not 1"
-            yield Finding("mixture_shares", FLAT_MANIFEST, message, is_note=0 < total < 1)
-    lanes = [name.removesuffix(".u32") for name in names if name.endswith(".u32")]
-    for lane in weights:
+            yield Finding("mixture_shares", flat.MANIFEST, message, is_note=0 < total < 1)
+    id_bytes = flat.id_bytes_in(names) or 4
+    suffix = flat.file_names("", False, id_bytes)["ids"]
+    lanes = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
+    for lane in found.weights:
         if lane not in lanes:
             yield Finding(
-                "mixture_shares", FLAT_MANIFEST, f"weights {lane!r}, which has no .u32 file beside it"
+                "mixture_shares", flat.MANIFEST, f"weights {lane!r}, which has no {suffix} file beside it"
             )
     for lane in lanes:
+        yield from _check_lane(folder, flat.files_among(names, lane, id_bytes), lane, id_bytes, found)
+
+
+def _check_lane(
+    folder: Path, files: dict[str, str], lane: str, id_bytes: int, found: flat.Manifest
+) -> Iterator[Finding]:
+    contents, file = {}, files["ids"]
+    for role, name in files.items():
         try:
-            size = (folder / (file := f"{lane}.u32")).stat().st_size
+            contents[role] = mapped_file(folder / name)
         except OSError as error:
-            yield Finding("token_counts", file, f"cannot be read: {error.strerror}")
-            continue
-        if lane not in tokens:
-            yield Finding(
-                "token_counts", file, f"is not in the `tokens` of {FLAT_MANIFEST}", lane not in weights
-            )
-        elif size != 4 * tokens[lane]:
-            yield Finding("token_counts", file, f"has {size:,} bytes, not {4 * tokens[lane]:,}")
-        if lane in weights and size // 4 < val_tokens + 2:
-            yield Finding("mixture_shares", file, "is shorter than its tail and one window")
-        if f"{lane}.mask.u8" in names or f"{lane}.starts.u64" in names:
-            yield from _check_masked(Files(folder), f"{lane}.mask.u8", f"{lane}.starts.u64", size // 4)
-
-
-def _check_masked(files: Files, mask_file: str, starts_file: str, slots: int) -> Iterator[Finding]:
-    for file in (mask_file, starts_file):
-        try:
-            files.add(file)
-        except ShardmillError:
-            yield Finding("mask_validity", file, "is missing or cannot be read")
+            yield Finding(check_of(role), name, f"is missing or cannot be read: {error.strerror}")
             return
-    mask, entries = np.frombuffer(files.buffer(mask_file), "u1"), files.buffer(starts_file)
-    if len(mask) != slots:
-        yield Finding("mask_validity", mask_file, f"has {len(mask):,} values for {slots:,} tokens")
+    size = len(contents["ids"])
+    if lane not in found.tokens:
+        yield Finding(
+            "token_counts", file, f"is not in the `tokens` of {flat.MANIFEST}", lane not in found.weights
+        )
+    elif size != id_bytes * found.tokens[lane]:
+        yield Finding("token_counts", file, f"has {size:,} bytes, not {id_bytes * found.tokens[lane]:,}")
+    if lane in found.weights and size // id_bytes < found.tails.get(lane, found.val_tokens) + 2:
+        yield Finding("mixture_shares", file, "is shorter than its tail and one window")
+    if "mask" not in files:
+        return
+    mask, entries = np.frombuffer(contents["mask"], "u1"), contents["starts"]
+    if len(mask) != size // id_bytes:
+        yield Finding(
+            "mask_validity", files["mask"], f"has {len(mask):,} values for {size // id_bytes:,} tokens"
+        )
     elif mask.max(initial=0) > 1:
-        yield Finding("mask_validity", mask_file, f"is neither 0 nor 1 at token {mask.argmax():,}")
+        yield Finding("mask_validity", files["mask"], f"is neither 0 nor 1 at token {mask.argmax():,}")
     elif not entries or len(entries) % 8:
-        yield Finding("mask_validity", starts_file, "is empty, or not a whole number of entries")
+        yield Finding("mask_validity", files["starts"], "is empty, or not a whole number of entries")
     else:
-        yield from _check_conversations(mask, np.frombuffer(entries, "<u8"), mask_file, starts_file)
+        yield from _check_conversations(mask, np.frombuffer(entries, "<u8"), files["mask"], files["starts"])
 
 
 def _check_conversations(

@@ -1,37 +1,44 @@
 """Writes a shard a piece at a time, in its lane's files or in its own, and reads it back a block at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 
 from shardmill.base.digests import digest
+from shardmill.base.disk import writing_at
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
-from shardmill.layouts.shards import SPAN, Block, Fingerprint, Output, Unit, Unreadable, read_array
-from shardmill.reader.checksums import BlockChecksums
+from shardmill.layouts.shards import Block, Fingerprint, Section, Unreadable, read_array
 from shardmill.release.index import Counts, ShardContents, ShardRecord
+from shardmill.shard_formats import flat
+from shardmill.shard_formats.checksums import BlockChecksums
+from shardmill.shard_formats.spans import SPAN
 
 VERSION = 2
 BLOCK_TOKENS = 1 << 18
 SPANS_READ = 1 << 16
-ITEM_BYTES = {"mask": 1, "starts": 8, "documents": SPAN.itemsize}
-PER_TOKEN = ("ids", "mask")  # the other files have an item for each document
 
 
-def file_names(stem: str, masked: bool, id_bytes: int) -> dict[str, str]:
-    names = {"ids": f"{stem}.u{8 * id_bytes}", "documents": f"documents/{stem}.spans"}
-    return names | {"mask": f"{stem}.mask.u8", "starts": f"{stem}.starts.u64"} if masked else names
+class Run(NamedTuple):
+    """Documents of one piece, as they go into the files."""
+
+    block: Block
+    spans: np.ndarray  # the block's, with `start` counted from the beginning of the files
+    trained_tokens: int
 
 
 @dataclass(frozen=True)
-class ShardUnit(Unit):
+class FlatUnit(Section):
     runs: tuple[PieceSlice, ...]
     masked: bool
     id_bytes: int
+    slots: int
     start: int = 0  # the tokens and the documents that come before it in its files
     first_span: int = 0
 
@@ -40,93 +47,97 @@ class ShardUnit(Unit):
         shape = [self.masked, self.id_bytes, self.start, self.first_span]
         return digest("flat", VERSION, shape, list(map(tuple, self.runs)))
 
+    @property
+    def spans(self) -> int:
+        return sum(stop - start for run in self.runs for start, stop in run.spans)
+
     def sources(self) -> list[list[tuple[int, int, int]]]:
         return [[(0, run.file, run.piece) for run in self.runs]]
 
-    def write(self, store: Store, output: Output) -> list[ShardContents]:
-        fingerprint, counts, sizes = Fingerprint(), Counts(), ITEM_BYTES | {"ids": self.id_bytes}
-        sums = BlockChecksums(self.start)
+    def write(self, store: Store, folder: Path) -> list[ShardContents]:
+        return [self._contents(self._written(self._read(store), folder))]
+
+    def write_range(self, store: Store, folder: Path) -> dict[str, int]:
+        for _ in self._written(self._read(store), folder):
+            pass
+        return {role: stop for role, (_, stop) in self._ranges().items()}
+
+    def contents(self, store: Store) -> ShardContents:
+        return self._contents(self._read(store))
+
+    def from_start(self) -> "FlatUnit":
+        return replace(self, start=0, first_span=0)
+
+    def _ranges(self) -> dict[str, tuple[int, int]]:
+        roles = flat.file_names("", self.masked, self.id_bytes)
+        return {role: flat.byte_range(role, self.id_bytes, self) for role in roles}
+
+    def _read(self, store: Store) -> Iterator[Run]:
+        start = self.start
+        for run in self.runs:
+            documents = run.documents(store)
+            table, spans = documents.table, np.zeros(len(documents.table), SPAN)
+            spans["start"], spans["file"], spans["piece"] = documents.bounds[:-1], run.file, run.piece
+            spans["length"], spans["row"] = table["length"], table["row"]
+            ids, placed = documents.ids.astype(flat.dtype_of("ids", self.id_bytes), copy=False), spans.copy()
+            placed["start"] += start
+            start += len(ids)
+            yield Run(Block(ids, documents.mask, spans), placed, int(table["trained"].sum()))
+
+    def _written(self, runs: Iterable[Run], folder: Path) -> Iterator[Run]:
+        """Passes each run on once it is written."""
         with contextlib.ExitStack() as stack:
-            sinks = {
-                role: stack.enter_context(
-                    output.open(role, sizes[role] * (self.start if role in PER_TOKEN else self.first_span))
-                )
-                for role in file_names("", self.masked, self.id_bytes)
+            files = {
+                role: stack.enter_context(writing_at(folder / role, start))
+                for role, (start, _) in self._ranges().items()
             }
-            for run in self.runs:
-                documents = run.documents(store)
-                table, spans = documents.table, np.zeros(len(documents.table), SPAN)
-                spans["start"], spans["file"], spans["piece"] = documents.bounds[:-1], run.file, run.piece
-                spans["length"], spans["row"] = table["length"], table["row"]
-                block = Block(documents.ids.astype(f"<u{self.id_bytes}", copy=False), documents.mask, spans)
-                fingerprint.add(block)
-                spans["start"] += self.start + counts.tokens
-                sums.add(block.ids, block.mask, spans)
-                values = {"ids": block.ids, "mask": block.mask, "starts": spans["start"], "documents": spans}
-                for role, sink in sinks.items():
-                    sink.write(np.asarray(values[role]))
-                counts += Counts(
-                    documents=len(spans), tokens=len(block.ids), trained_tokens=int(table["trained"].sum())
-                )
-        return [
-            ShardContents(
-                start=self.start,
-                slots=counts.tokens,
-                first_span=self.first_span,
-                spans=counts.documents,
-                counts=(counts,),
-                fingerprint=fingerprint.value(),
-                blocks=sums.text(),
-            )
-        ]
+            for run in runs:
+                for role, values in flat.encode(run.block.ids, run.block.mask, run.spans).items():
+                    files[role](values)
+                yield run
 
-
-@dataclass(frozen=True)
-class LaneUnit(Unit):
-    shards: tuple[ShardUnit, ...]
-
-    @cached_property
-    def key(self) -> str:
-        return digest("flat lane", [shard.key for shard in self.shards])
-
-    @property
-    def parts(self) -> tuple[ShardUnit, ...]:
-        return self.shards
-
-    def sources(self) -> list[list[tuple[int, int, int]]]:
-        return [shard.sources()[0] for shard in self.shards]
-
-    def only(self, position: int) -> ShardUnit:
-        return replace(self.shards[position], start=0, first_span=0)
-
-    def write(self, store: Store, output: Output) -> list[ShardContents]:
-        return [contents for shard in self.shards for contents in shard.write(store, output)]
+    def _contents(self, runs: Iterable[Run]) -> ShardContents:
+        fingerprint, checksums, counts = Fingerprint(), BlockChecksums(isal_zlib, self.start), Counts()
+        for block, spans, trained_tokens in runs:
+            fingerprint.add(block)
+            checksums.add(block.ids, block.mask, spans)
+            counts += Counts(documents=len(spans), tokens=len(block.ids), trained_tokens=trained_tokens)
+        return ShardContents(
+            start=self.start,
+            slots=counts.tokens,
+            first_span=self.first_span,
+            spans=counts.documents,
+            counts=(counts,),
+            fingerprint=fingerprint.value(),
+            blocks=checksums.text(),
+        )
 
 
 def read_shard(folder: Path, shard: ShardRecord, id_bytes: int) -> Iterator[Block]:
-    files, position = shard.files, shard.start
+    def read(role: str, first: int, count: int) -> np.ndarray:
+        return read_array(
+            folder, shard.files[role], flat.dtype_of(role, id_bytes), first, count, check_of(role)
+        )
+
+    position = shard.start
     for first in range(shard.first_span, shard.first_span + shard.spans, SPANS_READ):
-        count = min(SPANS_READ, shard.first_span + shard.spans - first)
-        spans = read_array(folder, files["documents"], SPAN, first, count, "token_counts")
+        spans = read("documents", first, min(SPANS_READ, shard.first_span + shard.spans - first))
         stops = position + np.cumsum(spans["length"], dtype=np.int64)
         if not np.array_equal(spans["start"], stops - spans["length"]):
-            raise Unreadable(files["documents"], "has documents that do not follow one another")
-        if "starts" in files:
-            _match_starts(
-                read_array(folder, files["starts"], "<u8", first, count, "mask_validity"), spans, shard, first
-            )
-        cuts = np.flatnonzero(np.diff((stops - 1) // BLOCK_TOKENS)) + 1
-        for group in np.split(spans, cuts):
+            raise Unreadable(shard.files["documents"], "has documents that do not follow one another")
+        if "starts" in shard.files:
+            _match_starts(read("starts", first, len(spans)), spans, shard, first)
+        for group in np.split(spans, np.flatnonzero(np.diff((stops - 1) // BLOCK_TOKENS)) + 1):
             size = int(group["length"].sum())
             group["start"] -= position
-            ids = read_array(folder, files["ids"], f"<u{id_bytes}", position, size, "token_counts")
-            mask = (
-                read_array(folder, files["mask"], "u1", position, size, "mask_validity")
-                if "mask" in files
-                else None
-            )
+            ids = read("ids", position, size)
+            yield Block(ids, read("mask", position, size) if "mask" in shard.files else None, group)
             position += size
-            yield Block(ids, mask, group)
+
+
+def check_of(role: str) -> str:
+    """The check that a fault in this kind of file fails."""
+    return "mask_validity" if role in ("mask", "starts") else "token_counts"
 
 
 def _match_starts(starts: np.ndarray, spans: np.ndarray, shard: ShardRecord, first: int) -> None:

@@ -11,14 +11,15 @@ from shardmill.base.lock import Lock, PinnedFile
 from shardmill.layouts.packed.plan import pad_id
 from shardmill.layouts.packed.queue import EFFORTS, LaneState
 from shardmill.layouts.shards import Block
-from shardmill.layouts.unindexed import BLOCK_TOKENS, Fault, Faults, first_of_each
-from shardmill.reader.files import PackedArrays, open_packed
+from shardmill.layouts.unindexed import Fault
 from shardmill.recipe.sets import PackedSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, Split, lane_totals
+from shardmill.shard_formats import packed
 
 META, SOURCES, STATE = "meta.json", "manifest_sft.json", "state.json"
 MANIFEST_FORMAT = 1
+SLOTS_READ = 1 << 21  # at a time, in a folder with no index
 
 
 def lane_states(record: SetRecord) -> dict[str, LaneState]:
@@ -250,15 +251,18 @@ def _share(spec: PackedSpec, lane: str, share: float, weights: dict[str, float])
     return f"has {share:.2%} of its {spec.unit.replace('_', ' ')} from `{lane}`, not {weights[lane]:.2%}"
 
 
-def read_unindexed(buffer: memoryview, validation: bool) -> tuple[int, int, list[Fault]]:
-    with open_packed(buffer) as arrays:
-        return arrays.rows, arrays.width, first_of_each(_packed_faults(arrays))
-
-
-def _packed_faults(arrays: PackedArrays) -> Faults:
-    step = max(1, BLOCK_TOKENS // arrays.width)
-    for first in range(0, arrays.rows, step):
-        ids, mask = (arrays.read(name, min(step, arrays.rows - first)) for name in ("ids", "mask"))
-        yield "token_counts", "has a negative id", first, ids.min(axis=1) < 0
-        yield "mask_validity", "has a mask value that is neither 0 nor 1", first, mask.max(axis=1) > 1
-        yield "mask_validity", "has no trained target", first, ~mask[:, 1:].any(axis=1)
+def read_unindexed(file: memoryview) -> tuple[int, int, list[Fault]]:
+    """Gives the first row that breaks each rule."""
+    found: dict[str, Fault] = {}
+    with packed.opened(file) as arrays:
+        count, width = arrays[0].header.shape
+        for first in range(0, count, step := max(1, SLOTS_READ // width)):
+            ids, mask = (array.rows(min(step, count - first)) for array in arrays)
+            for check, fault, rows in [
+                ("token_counts", "has a negative id", ids.min(axis=1) < 0),
+                ("mask_validity", "has a mask value that is neither 0 nor 1", mask.max(axis=1) > 1),
+                ("mask_validity", "has no trained target", ~mask[:, 1:].any(axis=1)),
+            ]:
+                if rows.any():
+                    found.setdefault(fault, (check, f"{fault} in row {first + rows.argmax():,}"))
+    return count, width, list(found.values())

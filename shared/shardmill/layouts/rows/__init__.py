@@ -26,10 +26,10 @@ from shardmill.layouts.rows.plan import RowsPlanner
 from shardmill.layouts.shards import Block
 from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
 from shardmill.layouts.unindexed import check_shards
-from shardmill.reader.layouts import RowsSet
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
+from shardmill.shard_formats.rows import NAME
 
 # With more files than this, neighbours from one corpus share a line.
 FILES_LISTED = 64
@@ -165,7 +165,7 @@ class Rows(Layout[RowsSpec]):
 
     @staticmethod
     def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        return check_shards(folder, names, RowsSet.names, read_unindexed, workers)
+        return check_shards(folder, names, NAME, read_unindexed, workers)
 
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         shares = shares_of({lane: counts.tokens for lane, counts in record.totals().items()})

@@ -19,13 +19,12 @@ from shardmill.layouts.rows.files import (
     unk_id,
 )
 from shardmill.layouts.shards import Block, Unreadable
-from shardmill.layouts.unindexed import BLOCK_TOKENS, Fault, Faults, first_of_each
-from shardmill.reader.files import mapped_rows
+from shardmill.layouts.unindexed import Fault
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Counts, SetRecord, ShardRecord, TokenizerRecord
+from shardmill.shard_formats import rows as rows_format
 
-PAD, MASK = 0, 4  # in a folder with no index to name them
 FALSE_ALARM = 1e-9  # at most this share of fair releases falls outside the short-row bounds
 
 
@@ -128,19 +127,7 @@ def listed_unknown(record: SetRecord) -> dict[str, int]:
     return {lane: n for lane, n in listed.items() if isinstance(n, int)} if isinstance(listed, dict) else {}
 
 
-def read_unindexed(buffer: memoryview, validation: bool) -> tuple[int, int, list[Fault]]:
-    table = mapped_rows(buffer)
-    return len(table), table.shape[1], first_of_each(_rows_faults(table, validation))
-
-
-def _rows_faults(table: np.ndarray, validation: bool) -> Faults:
-    step = max(1, BLOCK_TOKENS // table.shape[1])
-    for first in range(0, len(table), step):
-        ids = table[first : first + step]
-        padding = ids == PAD
-        gaps = (padding[:, :-1] & ~padding[:, 1:]).any(axis=1)
-        yield "mask_validity", f"has MASK (id {MASK})", first, (ids == MASK).any(axis=1)
-        yield "mask_validity", f"has a token after PAD (id {PAD})", first, gaps
-        yield "mask_validity", "has only padding", first, padding.all(axis=1)
-        if validation:
-            yield "mask_validity", "has padding, which only training rows may have,", first, padding[:, -1]
+def read_unindexed(file: memoryview) -> tuple[int, int, list[Fault]]:
+    """No rule applies to the ids, since only an index says which are PAD and MASK."""
+    count, width = rows_format.decode(file).shape
+    return count, width, []

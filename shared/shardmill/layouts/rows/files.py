@@ -1,33 +1,23 @@
 """Writes a shard's .npy and documents files, and reads them back. Either costs twice the shard in memory."""
 
-import io
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.lib import format as npy
+from isal import isal_zlib
 
 from shardmill.base.digests import digest, draw
 from shardmill.base.documents import bounds_of
 from shardmill.base.shuffling import uniform
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
-from shardmill.layouts.shards import (
-    CONTINUED,
-    HEADLESS,
-    SPAN,
-    UNFINISHED,
-    Block,
-    Fingerprint,
-    Output,
-    Unit,
-    Unreadable,
-    read_array,
-)
-from shardmill.reader.checksums import BlockChecksums
+from shardmill.layouts.shards import Block, Unit, Unreadable, read_file, whole_block, write_block
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.index import ShardContents, ShardRecord, TokenizerRecord
+from shardmill.shard_formats import rows as rows_format
+from shardmill.shard_formats.checksums import BlockChecksums
+from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED
 
 
 @dataclass(frozen=True)
@@ -80,12 +70,10 @@ class Grid:
 
 VERSION = 2
 UNKNOWN, SHORT = "unk_tokens", "short_rows"  # a shard's figures. The set's details sum the first by lane
-DTYPE = np.dtype("<u2")
 
 
 def file_names(spec: RowsSpec, index: int) -> dict[str, str]:
-    stem = f"train_{index:04d}" if index >= 0 else f"val_{-1 - index:04d}"
-    return {"ids": spec.place(f"{stem}.npy"), "documents": spec.place(f"documents/{stem}.spans")}
+    return {role: spec.place(file) for role, file in rows_format.file_names(index).items()}
 
 
 def unk_id(tokenizer: TokenizerRecord) -> int | None:
@@ -125,7 +113,7 @@ class RowsUnit(Unit):
     def sources(self) -> list[list[tuple[int, int, int]]]:
         return [[(0, run.file, run.piece) for run in self.runs]]
 
-    def write(self, store: Store, output: Output) -> list[ShardContents]:
+    def write(self, store: Store, folder: Path) -> list[ShardContents]:
         ids, tables = self._fill(store)
         table = np.concatenate(tables)
         spans, owners = self.grid.spans(table["length"])
@@ -133,27 +121,14 @@ class RowsUnit(Unit):
         spans["file"] = np.array([run.file for run in self.runs])[runs]
         spans["piece"] = np.array([run.piece for run in self.runs])[runs]
         spans["row"] = table["row"][owners]
-        with output.open("ids") as sink:
-            sink.write(_header(self.grid.rows, self.grid.width))
-            sink.write(ids)
-        with output.open("documents") as sink:
-            sink.write(spans)
         block = Block(ids, None, spans)
-        counts, fingerprint = tuple(block.counts(1)), Fingerprint([block]).value()
-        return [
-            ShardContents(
-                slots=len(ids),
-                spans=len(spans),
-                counts=counts,
-                fingerprint=fingerprint,
-                figures=figures_of(block, self.unk),
-                blocks=BlockChecksums().add(ids, None, spans).text(),
-            )
-        ]
+        contents = write_block(folder, block, rows_format.encode(ids.reshape(-1, self.grid.width)), 1)
+        checksums = BlockChecksums(isal_zlib).add(ids, None, spans)
+        return [contents.but(figures=figures_of(block, self.unk), blocks=checksums.text())]
 
     def _fill(self, store: Store) -> tuple[np.ndarray, list[np.ndarray]]:
         grid, tables = self.grid, []
-        ids, at, skip = np.empty(grid.slots, DTYPE), 0, grid.skip
+        ids, at, skip = np.empty(grid.slots, rows_format.DTYPE), 0, grid.skip
         for run in self.runs:
             documents = run.documents(store)
             taken = documents.ids[skip : skip + grid.slots - at]
@@ -165,40 +140,10 @@ class RowsUnit(Unit):
         return ids, tables
 
 
-def _header(rows: int, width: int) -> bytes:
-    """Version 1.0 of the .npy format, spelled out because numpy's own padding has changed between versions."""
-    text = f"{{'descr': '<u2', 'fortran_order': False, 'shape': ({rows}, {width}), }}".ljust(117) + "\n"
-    return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
-
-
 def read_shard(spec: RowsSpec, folder: Path, shard: ShardRecord) -> Block:
-    file, documents = shard.files["ids"], shard.files["documents"]
-    rows, offset = _shape(spec, folder, file)
-    spans = read_array(folder, documents, SPAN, 0, shard.spans, "token_counts")
-    if (folder / documents).stat().st_size != spans.nbytes:
-        raise Unreadable(documents, "is longer than the index says")
-    return Block(np.fromfile(folder / file, DTYPE, rows * spec.seq_len, offset=offset), None, spans)
-
-
-def _shape(spec: RowsSpec, folder: Path, file: str) -> tuple[int, int]:
-    """The file's rows, and the size of its header."""
-    try:
-        with (folder / file).open("rb") as stream:
-            head, size = io.BytesIO(stream.read(4096)), stream.seek(0, 2)
-    except OSError as error:
-        raise Unreadable(file, f"cannot be read: {error.strerror}") from None
-    try:
-        if npy.read_magic(head) != (1, 0):
-            raise ValueError
-        shape, by_column, dtype = npy.read_array_header_1_0(head)
-    except Exception:  # numpy's parser raises errors of several kinds
-        raise Unreadable(file, "is not a .npy file of version 1.0") from None
-    if dtype != DTYPE:
-        raise Unreadable(file, f"holds {dtype}, not uint16")
-    if by_column or len(shape) != 2 or shape[1] != spec.seq_len:
-        raise Unreadable(file, f"has the shape {shape}, but must hold rows of {spec.seq_len} in C order")
-    if not 0 < shape[0] <= spec.rows_per_shard:
-        raise Unreadable(file, f"has {shape[0]:,} rows, not 1 to {spec.rows_per_shard:,}")
-    if size != head.tell() + shape[0] * shape[1] * DTYPE.itemsize:
-        raise Unreadable(file, "is not as long as its header says")
-    return shape[0], head.tell()
+    ids = read_file(folder, file := shard.files["ids"], rows_format.decode)
+    if ids.shape[1] != spec.seq_len:
+        raise Unreadable(file, f"has the shape {ids.shape}, but must hold rows of {spec.seq_len}")
+    if not 0 < len(ids) <= spec.rows_per_shard:
+        raise Unreadable(file, f"has {len(ids):,} rows, not 1 to {spec.rows_per_shard:,}")
+    return whole_block(folder, shard, ids.reshape(-1), None)

@@ -23,10 +23,11 @@ from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import collector_paused, jobs_of
-from shardmill.layouts.shards import SPAN, Unreadable, read_array
+from shardmill.layouts.shards import Unreadable, read_array
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import SetRecord
 from shardmill.release.manifest import read_manifest
+from shardmill.shard_formats.spans import SPAN
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import cut_file, read_piece

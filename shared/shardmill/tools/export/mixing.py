@@ -13,8 +13,8 @@ import numpy as np
 
 from shardmill.base.documents import bounds_of, gather
 from shardmill.base.shuffling import uniform
-from shardmill.layouts.shards import CONTINUED
 from shardmill.reader.contents import groups
+from shardmill.shard_formats.spans import CONTINUED
 from shardmill.tools.export.passages import FOLLOWS, PASSAGE, RUN_TOKENS, Numbered, Numbering
 from shardmill.tools.export.writer import Sequences, Stream
 

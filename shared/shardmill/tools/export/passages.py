@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.base.shuffling import uniform
-from shardmill.layouts.shards import CONTINUED, HEADLESS, UNFINISHED
 from shardmill.release.index import SetRecord, ShardRecord
+from shardmill.shard_formats.spans import CONTINUED, HEADLESS, UNFINISHED
 
 # Flags that an export adds to its copy of the spans.
 PASSAGE = 1 << 14  # of a continuous text

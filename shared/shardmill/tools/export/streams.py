@@ -14,8 +14,9 @@ from shardmill.base.documents import bounds_of, gather
 from shardmill.base.errors import ShardmillError
 from shardmill.base.terminal import size_text
 from shardmill.layouts import layout_of
-from shardmill.layouts.shards import SPAN, Block, Fingerprint, Unreadable, read_array
+from shardmill.layouts.shards import Block, Fingerprint, Unreadable, read_array
 from shardmill.release.index import Counts, Located, ShardRecord, Split, TokenizerRecord
+from shardmill.shard_formats.spans import SPAN
 from shardmill.tools.export.mixing import Passes, Shuffler
 from shardmill.tools.export.passages import FOLLOWS, Marker
 from shardmill.tools.export.writer import Sequences, Stream

@@ -7,34 +7,21 @@ its ids and, if there is one, of its mask. A block's spans begin with the last t
 
 import base64
 import functools
-import hashlib
-import zlib
-from typing import NamedTuple
+from types import ModuleType
 
 import numpy as np
 
 BLOCK_SLOTS = 1 << 17
 
 
-class Part(NamedTuple):
-    """Bytes of a file that can be checked on their own."""
-
-    name: str
-    start: int
-    stop: int | None  # None for the whole file
-    checksum: int | str | None  # a CRC-32, or the file's SHA-256. A folder with no index has neither
-
-    def holds(self, data: bytes | memoryview) -> bool:
-        if isinstance(self.checksum, str):
-            return hashlib.sha256(data).hexdigest() == self.checksum
-        return self.checksum is None or zlib.crc32(data) == self.checksum
-
-
 class BlockChecksums:
-    """Is given a shard's arrays as they are written. `start` is its first slot, where shards share a file."""
+    """Is given a shard's arrays as they are written.
 
-    def __init__(self, start: int = 0) -> None:
-        self._start, self._slots = start, 0
+    `library` has zlib's interface. `start` is the shard's first slot, where shards share a file.
+    """
+
+    def __init__(self, library: ModuleType, start: int = 0) -> None:
+        self._crc32, self._start, self._slots = library.crc32, start, 0
         self._spans: list[np.ndarray] = []
         self._sums: list[list[int]] = []
 
@@ -46,7 +33,7 @@ class BlockChecksums:
                 self._sums.append([0] * len(columns))
             size = min(len(ids) - at, BLOCK_SLOTS - self._slots % BLOCK_SLOTS)
             self._sums[-1] = [
-                zlib.crc32(column[at : at + size].data, total)
+                self._crc32(column[at : at + size].data, total)
                 for column, total in zip(columns, self._sums[-1], strict=True)
             ]
             at, self._slots = at + size, self._slots + size
@@ -57,7 +44,7 @@ class BlockChecksums:
         ends = self._start + BLOCK_SLOTS * np.arange(1, len(self._sums) + 1)
         counts = np.searchsorted(spans["start"].astype(np.int64), ends).tolist()
         for count, sums in zip(counts, self._sums, strict=True):
-            rows.append([count, zlib.crc32(spans[max(0, before - 1) : count].tobytes()), *sums])
+            rows.append([count, self._crc32(spans[max(0, before - 1) : count].tobytes()), *sums])
             before = count
         return base64.b64encode(np.array(rows, "<u4").tobytes()).decode()
 
