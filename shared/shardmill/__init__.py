@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from shardmill.reader import open_set
 
 __all__ = ["ShardmillError", "build", "log", "open_set", "publish", "rollback", "verify"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Loaded on first use, since start-up is much of a small build.
 _HOMES = {"open_set": "shardmill.reader"} | dict.fromkeys(
