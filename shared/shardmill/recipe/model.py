@@ -21,19 +21,25 @@ from shardmill.recipe.tokenizer import TokenizerSpec
 
 class Recipe(Model):
     name: Name = Field(description="Names the release's folder and its assets.")
-    description: str = Field("", description="Opens the card.")
+    description: str = Field("", description="The first paragraph of the release's card.")
     seed: int = Field(0, ge=0, lt=2**63, description="Decides every shuffle and draw.")
     sample: bool = Field(False, description="Marks a demonstration, which lands in `out/sample/`.")
     tokenizer: TokenizerSpec = Field(description="The tokenizer and its chat template.")
     sources: dict[Name, SourceSpec] = Field(min_length=1, description="Where records come from.")
     lanes: dict[Name, LaneSpec] = Field(
-        {}, description="A source that no lane names is a lane of its own name."
+        {},
+        description="How sources are tokenized and filtered. A source that no lane names is a lane of its own name.",
     )
-    sets: dict[Name, AnySet] = Field(min_length=1, description="Each is the asset `<name>_<set>`.")
+    sets: dict[Name, AnySet] = Field(
+        min_length=1,
+        description="How lanes are laid out as shards. Each set is the Dagster asset `<name>_<set>`.",
+    )
     held_out: dict[Name, HeldOutSpec] = Field({}, description="Texts that must not be trained on.")
     refresh: str = Field("0 3 * * *", description="The cron line of the refresh schedule, in UTC.")
     keep_releases: int = Field(
-        3, ge=1, description="How many releases stay whole for `rollback`, the present one included."
+        3,
+        ge=1,
+        description="How many releases stay whole for `rollback`, here and at `publish.url`. The present one counts.",
     )
     publish: PublishSpec = Field(PublishSpec.model_construct(), description="Where the release is published.")
     # Set by the loader: the folders of this file and of those it extends, and SHARDMILL_SCALE.

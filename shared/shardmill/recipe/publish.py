@@ -60,7 +60,10 @@ class PublishSpec(Model):
         description="What becomes of a repo's earlier commits when they hold removed or withheld data: `squash` "
         "or `keep`. Without it, `publish` stops and asks.",
     )
-    license: str = Field("other", description="One of the Hub's licence ids.")
+    license: str = Field(
+        "other",
+        description="One of the Hub's licence ids. For other terms, keep `other` and state them on each source.",
+    )
     language: Strings = Field((), description="ISO 639 codes, `code` or `multilingual`, for the card.")
     tags: Strings = Field((), description="Tags, for the card.")
 

@@ -28,7 +28,7 @@ class SetSpec(Model):
 
     layout: str = Field(description="`flat`, `packed` or `rows`.")
     folder: InsidePath | None = Field(None, description="The set's folder in the release. Default: the root.")
-    dedup: Dedup = Field("none", description="Drop repeats of a document across the set's lanes.")
+    dedup: Dedup = Field("none", description="Drop copies, or near-duplicates too, across the set's lanes.")
     exclude_validation_of: Strings = Field(
         (), description="Sets whose validation records must not be trained on here."
     )
@@ -123,13 +123,17 @@ class FlatSpec(SetSpec):
 
     layout: Literal["flat"] = Field(description="One file of ids for each lane.")
     mix: Weights | None = Field(
-        None, description="How often the trainer draws each lane. Default: by its size and `repeat`."
+        None,
+        description="How often the trainer draws each lane, as weights that add up to 1. Default: by its size and "
+        "`repeat`.",
     )
     dtype: Literal["uint32", "uint16"] = Field("uint32", description="`uint16` takes half the bytes.")
     long: Long | None = Field(None, description=LONG)
     val_tokens: int = Field(0, ge=0, description="Each lane's validation tokens, which end its file.")
     seq_len: Count | None = Field(
-        None, description="The trainer's window. A lane must hold its tail and one window."
+        None,
+        description="The tokens that the model reads at once. A lane must hold its validation tokens and one such "
+        "window.",
     )
     train_tokens: Count | None = Field(
         None, description="The length of training. Default: the size of the set."
@@ -141,7 +145,9 @@ class FlatSpec(SetSpec):
         1 << 26, description="The size of a shard, the unit of checks and partitions."
     )
     files: Literal["per_lane", "per_shard"] = Field(
-        "per_lane", description="With `per_shard`, a refresh writes and uploads only its new shards."
+        "per_lane",
+        description="With `per_lane`, a lane that grew is written, kept and uploaded whole. With `per_shard`, a "
+        "refresh costs only its new shards. Both give the same batches.",
     )
 
     @model_validator(mode="after")
@@ -219,7 +225,9 @@ class PackedSpec(SetSpec):
 
     layout: Literal["packed"] = Field(description="Rows of whole conversations, mixed, in `.npz` shards.")
     mix: Weights | None = Field(
-        None, description="Each lane's share of the set. Default: all of every lane, `repeat` times."
+        None,
+        description="Each lane's share of the set, as weights that add up to 1. The set ends when a lane runs out. "
+        "Default: all of every lane, `repeat` times.",
     )
     dtype: Literal["int32", "uint16"] = Field("int32", description="`uint16` takes half the memory.")
     long: Long | None = Field(None, description=LONG)
@@ -227,7 +235,7 @@ class PackedSpec(SetSpec):
     seq_len: int = Field(ge=3, le=1 << 24, description="The width of a row: the model's context, plus one.")
     rows: Count | None = Field(None, description="Training rows. Default: as many as the mix allows.")
     rows_per_shard: Count = Field(8192, description="The rows of every shard but the last.")
-    max_epochs: Count = Field(1, description="How many times a lane may be passed over.")
+    max_epochs: Count = Field(1, description="How many times the `mix` may use each of a lane's documents.")
     val_documents: int = Field(
         0, ge=0, description="Documents for `val-*.npz`, drawn from the lanes by their shares."
     )
@@ -306,7 +314,10 @@ class RowsSpec(SetSpec):
         0, ge=0, le=1, description="The chance that a training row is cut at a random length and padded."
     )
     max_unknown: float = Field(
-        0.01, ge=0, le=1, description="The share of UNK ids in a lane that stops a build."
+        0.01,
+        ge=0,
+        le=1,
+        description="The share of UNK ids in a lane that stops a build, since the tokenizer may be the wrong one.",
     )
 
     @model_validator(mode="after")

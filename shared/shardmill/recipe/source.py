@@ -20,7 +20,10 @@ class Columns(Model):
     reasoning: str | None = Field(None, description="The column with the reply's reasoning.")
     system: str | None = Field(None, description="The column with the system prompt.")
     tools: str | None = Field(None, description="The column with the tool definitions.")
-    context: Strings = Field((), description="Columns that join the prompt, such as a passage or a table.")
+    context: Strings = Field(
+        (),
+        description="Columns that join the prompt, such as a passage or a table. If `prompt` is named, no others do.",
+    )
     first_choice: int | None = Field(
         None,
         ge=0,
@@ -38,44 +41,60 @@ class Reading(Model):
     """The keys that decide how a file's bytes become records."""
 
     format: FormatName | None = Field(
-        None, description="`text` is a document a line, and `document` a document a file. Default: detected."
+        None,
+        description="`text` is plain text with a document on each line, unless `separator` is set. `document` makes "
+        "each file one document, as for code. Default: detected.",
     )
     separator: str | None = Field(
         None,
         min_length=1,
         max_length=256,
-        description="Where a text file's documents end: a marker such as `<|endoftext|>`, or `line`, `blank_line`, "
-        "`doc_tags`, `title` or `file`. `none` is continuous text. Default: detected.",
+        description="Where a text file's documents end: at a marker such as `<|endoftext|>` or `---`, at each `line`, "
+        "at each `blank_line`, at WikiExtractor's `doc_tags`, at each `title` of WikiText, or at the end "
+        "of the `file`. `none` is continuous text. Default: detected.",
     )
     encoding: str | None = Field(
-        None, description="The encoding of files that have no byte-order mark. Default: UTF-8."
+        None,
+        description="The encoding of files that have no byte-order mark, such as `cp1252`. Default: UTF-8.",
     )
     records_at: str | None = Field(
-        None, description="The key of the list of records, in a JSON file that is one object."
+        None,
+        description="The key of the list of records, in a JSON file that is one object. Default: detected.",
     )
     delimiter: str | None = Field(
         None, description="The character between a table's cells. Default: detected."
     )
     header_row: int | None = Field(
-        None, ge=0, description="The line with a table's column names, from 1; 0 if none. Default: detected."
+        None,
+        ge=0,
+        description="The line with a table's column names, counted from 1. With 0 there is none, and the columns are "
+        "`column_1`, `column_2` and so on. Default: detected.",
     )
     column_names: Strings = Field((), description="Names for the columns of a table that has no header.")
     quoted: bool | None = Field(
         None, description="`false` makes quotation marks in a table ordinary text. Default: detected."
     )
     pad_rows: bool = Field(
-        False, description="Fill a table's short rows with empty cells. Else they are broken."
+        False,
+        description="Fill a table's short rows with empty cells. Otherwise they count as broken, since an unquoted "
+        "line break looks the same.",
     )
     turns_by: str | Literal[False] | None = Field(
         None,
-        description="The column that names the conversation, where each record is one turn; `false` takes each "
-        "alone. Default: detected.",
+        description="Where each record is one turn, the column that names its conversation. `false` takes each record "
+        "alone. Default: detected, except in Parquet and Arrow.",
     )
     extractor: Literal["resiliparse", "trafilatura"] = Field(
         "resiliparse",
-        description="What finds a web page's main text. `trafilatura` keeps less, and is slower.",
+        description="What finds a web page's main text: Resiliparse as in DCLM, or trafilatura as in FineWeb. The "
+        "second keeps less, is slower, and needs the `trafilatura` extra.",
     )
-    piece_bytes: int = Field(4 << 20, ge=256, le=256 << 20, description="The size of one unit of work.")
+    piece_bytes: int = Field(
+        4 << 20,
+        ge=256,
+        le=256 << 20,
+        description="The size of a piece, the part of a file that a worker tokenizes at once.",
+    )
 
     @field_validator("encoding")
     @classmethod
@@ -109,7 +128,7 @@ class Reading(Model):
 
 
 class SourceSpec(Reading):
-    path: Strings = Field((), description="Files, folders, globs, fsspec URLs or an `hf://` repo.")
+    path: Strings = Field((), description="Files, folders, archives, patterns, URLs or an `hf://` repo.")
     config: str | None = Field(None, description="A Hub dataset's config.")
     split: str | None = Field(
         None,
@@ -124,15 +143,21 @@ class SourceSpec(Reading):
         None, description="`function(folder, cache, **options)` yields records."
     )
     field: str | None = Field(
-        None, description="The column with the text or the conversation. Default: detected."
+        None,
+        description="The column with the text or the conversation. `meta.body` reaches into a nested record. Default: "
+        "detected.",
     )
     columns: Columns = Field(Columns.model_construct(), description="Where a conversation's parts are.")
     ignore: Strings = Field(
         (),
-        description="Columns that are meant to go unused, and files to leave out, such as `old.jsonl` or `drafts/`.",
+        description="Columns that are meant to go unused, such as `id` or `score_*`, and files to leave out, such as "
+        "`old.jsonl` or `drafts/`. A bare word names a column.",
     )
     max_broken: float = Field(0.05, ge=0, le=1, description="The share of broken records that stops a build.")
-    optional: bool = Field(False, description="If the source has no files, leave its lanes out.")
+    optional: bool = Field(
+        False,
+        description="If the source has no files, build without its lanes. The other lanes share their weight.",
+    )
     may_shrink: bool = Field(
         False, description="The source shrinks by design, so a loss of over a tenth does not stop a build."
     )
@@ -168,9 +193,15 @@ class HeldOutSpec(SourceSpec):
     """Read like a source. Every text in a record is held out, or only those under `field`."""
 
     words: int = Field(
-        13, ge=3, le=64, description="The length of a shared run of words that counts as a match."
+        13,
+        ge=3,
+        le=64,
+        description="How many consecutive words a document must share with a held-out text. A shorter text, of five "
+        "words or more, is matched whole.",
     )
-    action: Literal["drop", "report"] = Field("drop", description="What to do with a matching document.")
+    action: Literal["drop", "report"] = Field(
+        "drop", description="`drop` leaves a matching document out. `report` keeps it, and counts it."
+    )
     lanes: Strings = Field((), description="The lanes to search. Default: all.")
 
     @model_validator(mode="after")

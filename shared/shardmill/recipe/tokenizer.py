@@ -16,14 +16,27 @@ _BRACKETED = re.compile(r"<(?!0x)[!-~]+>|\[[!-~]+\]")
 class Training(Model):
     """The lock pins the tokenizer. A change to one of these keys trains it again."""
 
-    vocab_size: int = Field(le=1 << 20, description="How many tokens, the special ones included.")
+    vocab_size: int = Field(
+        le=1 << 20,
+        description="How many tokens, with the special ones. Too little text gives fewer, and a note.",
+    )
     model: Literal["bpe", "unigram"] = Field(
-        "bpe", description="A byte-level BPE, or a SentencePiece Unigram with byte fallback."
+        "bpe",
+        description="`bpe` is a byte-level BPE with GPT-2's pattern, which trains in seconds. `unigram` is a "
+        "SentencePiece Unigram with byte fallback, which takes minutes and suits scripts with vowel "
+        "signs, such as Khmer and Thai. Both decode any text back exactly.",
     )
     chatml: bool = Field(True, description="Give it ChatML's two tokens and its template.")
-    special_tokens: Strings = Field((), description="More special tokens, such as `<|pad|>`.")
+    special_tokens: Strings = Field(
+        (),
+        description="More special tokens, such as `<|pad|>`. Special tokens have the first ids, from `<|endoftext|>` "
+        "on.",
+    )
     sample_bytes: int = Field(
-        100_000_000, ge=1000, le=1_000_000_000, description="The most text that it is trained on."
+        100_000_000,
+        ge=1000,
+        le=1_000_000_000,
+        description="The most text that it is trained on. Lanes share this by their `mix` weights, or else by size.",
     )
     seed: int = Field(0, ge=0, lt=2**63, description="Decides the sample. Change it to train again.")
 
@@ -31,21 +44,33 @@ class Training(Model):
 class TokenizerSpec(Model):
     model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["path"]}, {"required": ["train"]}]})
 
-    path: str = Field("", description="A Hub repo, a folder, a `tokenizer.json` or a SentencePiece `.model`.")
+    path: str = Field(
+        "",
+        description="A Hub repo, a folder, a `tokenizer.json` or a SentencePiece `.model`. A chat template needs a "
+        "`tokenizer.json`.",
+    )
     train: Training | None = Field(None, description="Train one on the lanes' text, in place of `path`.")
     file: str | None = Field(None, description="The tokenizer's file within the repo or folder.")
     revision: str | None = Field(
         None, description="A Hub branch, tag or commit. Default: the one in the lock."
     )
     chat_template: str | None = Field(
-        None, description="A Jinja file. Default: the tokenizer's own template."
+        None,
+        description="A Jinja file. Default: the tokenizer's `chat_template.jinja`, else the template in its config.",
     )
     fallback_template: str | None = Field(
         None, description="A Jinja file, for a tokenizer that has no template of its own."
     )
-    template_options: dict[str, JsonValue] = Field({}, description="Variables for the template.")
+    template_options: dict[str, JsonValue] = Field(
+        {},
+        description="Variables for the template, such as `enable_thinking`. A record's `chat_template_kwargs`, and "
+        "its columns that the template reads, override them.",
+    )
     bos: str | None = Field(None, description="The BOS token. Default: the tokenizer's.")
-    eos: str | None = Field(None, description="The EOS token. Default: the tokenizer's.")
+    eos: str | None = Field(
+        None,
+        description="The EOS token. Default: the one that the tokenizer's config files name, else its only usual one.",
+    )
     pad: str | None = Field(None, description="The padding token. Default: the tokenizer's, else EOS.")
     vocab_size: Count | None = Field(
         None, description="The model's embedding size, if above the tokenizer's."

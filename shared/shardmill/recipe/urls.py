@@ -9,8 +9,15 @@ from shardmill.recipe.fields import Strings
 
 
 class Url(Model):
-    block: Strings = Field((), description="Files with a domain on each line. These and their subdomains go.")
-    allow: Strings = Field((), description="Likewise, but only these stay. `block` wins over it.")
+    block: Strings = Field(
+        (),
+        description="Local files with a domain on each line, or hosts files. These domains and their subdomains are "
+        "dropped.",
+    )
+    allow: Strings = Field(
+        (),
+        description="Files of the same kind, whose domains are the only ones kept. `block` wins over `allow`.",
+    )
     column: str | None = Field(
         None, description="The column with the URL. Default: `url`, `metadata.url` or `meta.url`."
     )
