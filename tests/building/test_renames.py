@@ -102,17 +102,17 @@ def test_changes_name_what_was_renamed(project):
     ]
 
 
-def test_a_lock_of_format_1_is_written_as_it_was_read_and_follows_renames(refreshed):
+def test_a_lock_of_format_1_follows_renames(refreshed):
     path = refreshed.project.out / LOCK_FILE
     lock = json.loads(path.read_text()) | {"format": 1}
     for pinned in lock["sets"].values():
         for key in ("layout", "lanes", "corpora"):
             pinned.pop(key, None)
     path.write_text(json.dumps(lock, indent=2) + "\n")
-    assert Lock.read(path).to_json() == path.read_bytes()
     assert refreshed.build("other", "x", "y") == []
     assert refreshed.validation() == refreshed.split
-    assert Lock.read(path).sets["other"].old_batches == 2
+    if refreshed.layout == "rows":
+        assert Lock.read(path).sets["other"].standalone == ("x/1", "y/1")
 
 
 def test_upstream_files_stay_pinned_through_renames_and_as_held_out_texts(project, upstream):

@@ -60,7 +60,7 @@ def test_a_tail_is_the_last_documents_and_an_old_lock_keeps_it(project):
     sources = {"a": project.jsonl("a.jsonl", lines("a", 100))}
     project.recipe(sources, sets={"main": SETS["flat"] | {"val_from": "tail"}})
     project.build()
-    lock = json.loads((project.out / "shardmill.lock").read_text())
+    lock = json.loads((project.out / "shardmill.lock").read_text()) | {"format": 2}
     del lock["sets"]["main"]["validation_rules"]
     (project.out / "shardmill.lock").write_text(json.dumps(lock))
     project.recipe(sources, sets={"main": SETS["flat"]})

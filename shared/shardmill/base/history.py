@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardmill.base.display import listed
-from shardmill.base.lock import Lock, PinnedFile, PinnedLane, PinnedSet, file_of, hash_of
+from shardmill.base.lock import Lock, PinnedFile, PinnedSet, hash_of
 from shardmill.base.notes import PREFIX
 
 NAMES_SHOWN = 3
@@ -15,33 +15,20 @@ def carried_over(old: Lock, new: Lock) -> dict[str, PinnedSet]:
 
     Files keep their ids through a rename, so a set or lane is known by the files that it reads.
     """
-    before = {name: _migrated(old, pinned) for name, pinned in old.sets.items()}
-    had = {name: _lane_files(old, pinned) for name, pinned in before.items()}
-    has = {name: _lane_files(new, _migrated(new, pinned)) for name, pinned in new.sets.items()}
+    had = {name: _lane_files(old, pinned) for name, pinned in old.sets.items()}
+    has = {name: _lane_files(new, pinned) for name, pinned in new.sets.items()}
 
     def likeness(name: str, former: str) -> tuple[Any, ...] | None:
         ours, theirs = (set[int]().union(*lanes.values()) for lanes in (has[name], had[former]))
-        alike = bool(ours & theirs) and before[former].layout in ("", new.sets[name].layout)
+        alike = bool(ours & theirs) and old.sets[former].layout in ("", new.sets[name].layout)
         if ours & theirs or name == former:
             return alike, name == former, _overlap(ours, theirs)
         return None
 
     return {
-        name: _renamed(before[former], had[former], _migrated(new, new.sets[name]), has[name])
+        name: _renamed(old.sets[former], had[former], new.sets[name], has[name])
         for name, former in _paired(has, had, likeness).items()
     }
-
-
-def _migrated(lock: Lock, pinned: PinnedSet) -> PinnedSet:
-    """Format 1 did not list a set's lanes. Its shards and validation documents name them."""
-    if pinned.lanes:
-        return pinned
-    lanes = {}
-    for lane in dict.fromkeys([*pinned.validation, *(name.partition("/")[0] for name in pinned.shards)]):
-        files = set(map(file_of, pinned.validation.get(lane, ()))) & lock.files.keys()
-        lanes[lane] = PinnedLane(sources=tuple(sorted({lock.files[file][0] for file in files})) or (lane,))
-    unknown = {"": PinnedLane(sources=tuple(lock.sources))}  # a `packed` set with no validation
-    return pinned.but(lanes=lanes or unknown, old_batches=lock.next_batch)
 
 
 def _lane_files(lock: Lock, pinned: PinnedSet) -> dict[str, set[int]]:
@@ -93,6 +80,7 @@ def _renamed(old: PinnedSet, had: dict[str, set[int]], new: PinnedSet, has: dict
         lanes=rename(old.lanes),
         shards=rename(old.shards),
         corpora=tuple(rename(dict.fromkeys(old.corpora))),
+        standalone=tuple(rename(dict.fromkeys(old.standalone))),
         validation=rename(old.validation),
         validation_rules=rename(old.validation_rules),
         suspended=rename(old.suspended),

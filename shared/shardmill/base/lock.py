@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from shardmill.base.models import Model, Stored
+from shardmill.migrate.lock import upgrade
 
 LOCK_FILE = "shardmill.lock"
 
 
-def _since_format_2(default: Any) -> Any:
-    """A key that is left out at its default, so a lock of format 1 is written as it was read."""
+def _rare(default: Any) -> Any:
+    """A key that is left out at its default, since a lock may have a million files."""
     return Field(default, exclude_if=lambda value: value == default)
 
 
@@ -36,11 +37,11 @@ class PinnedFile(Model):
     unit: Literal["byte", "line", "row"] = "byte"
     piece_count: int = 0  # 0 until a piece is read
     pieces: tuple[PinnedPiece, ...] = ()  # those that were read
-    # 1 if it was taken under format 1, whose seeded order and Parquet digests it keeps.
-    rules: int = _since_format_2(1)
-    first_name: str = _since_format_2("")  # of a file that was renamed
+    spread: bool = _rare(True)  # whether a seeded order may begin with one piece of each file of its batch
+    all_columns: bool = _rare(False)  # whether the pieces' digests cover the columns that no lane uses too
+    first_name: str = _rare("")  # of a file that was renamed
     # What was decided from the file itself, such as where its documents end, so that an append cannot change it.
-    detected: dict[str, str] = _since_format_2({})
+    detected: dict[str, str] = _rare({})
 
     @property
     def seed_name(self) -> str:
@@ -62,7 +63,7 @@ class PinnedTokenizer(Model):
     name: str
     revision: str | None = None
     digest: str
-    trained: PinnedTraining | None = _since_format_2(None)
+    trained: PinnedTraining | None = None
 
 
 class PinnedLane(Model):
@@ -73,23 +74,26 @@ class PinnedLane(Model):
 
 
 class PinnedSet(Model):
-    layout: str = _since_format_2("")
-    lanes: dict[str, PinnedLane] = _since_format_2({})
+    layout: str = ""  # empty if it is unknown
+    lanes: dict[str, PinnedLane] = {}
     # "lane/" and a name of the layout's choice, for each shard ever made -> its index.
     shards: dict[str, int] = {}
     validation_size: int = 0
-    # lane -> "file:piece:document:row:hash" of each validation document. Formats 1 and 2 lack the row.
+    # lane -> "file:piece:document:row:hash" of each validation document. An unknown row is 0.
     validation: dict[str, tuple[str, ...]] = {}
-    # lane -> how they were chosen. A lane that is not here has the split of format 1 or 2.
-    validation_rules: dict[str, str] = _since_format_2({})
+    # lane -> how they were chosen.
+    validation_rules: dict[str, str] = {}
     # A digest of the options that shape a mixture -> the last batch that each full shard could draw from.
     horizons: dict[str, tuple[int, ...]] = {}
+    # A `packed` set plans its shards one after another up to at least this many, and side by side from there on.
+    shards_in_turn: int = 0
     # "lane/batch" of each corpus, in the order of their coming.
-    corpora: tuple[str, ...] = _since_format_2(())
+    corpora: tuple[str, ...] = ()
+    # Those that do not go on from their lane's earlier data: its leftover does not open them, and they can repeat it.
+    standalone: tuple[str, ...] = ()
     # lane -> the validation documents that it first had, for as long as some of them are missing.
-    suspended: dict[str, tuple[str, ...]] = _since_format_2({})
-    # Batches below this were planned under format 1. They keep its rules, and so their bytes.
-    old_batches: int = _since_format_2(0)
+    suspended: dict[str, tuple[str, ...]] = {}
+    old_batches: int = 0
 
 
 def file_of(pin: str) -> int:
@@ -102,15 +106,17 @@ def hash_of(pin: str) -> int:
 
 
 class Lock(Stored):
-    format: int = 3  # the sets of format 1 are migrated by `history.carried_over`
+    format: int = 3
     tokenizer: PinnedTokenizer | None = None
     sources: dict[str, tuple[PinnedFile, ...]] = {}
     held_out: dict[str, str] = {}  # the digest of each entry's texts
     sets: dict[str, PinnedSet] = {}
     # The files that optional sources had before they went missing. They keep their place for their return.
-    missing: dict[str, tuple[PinnedFile, ...]] = _since_format_2({})
-    held_out_files: dict[str, tuple[PinnedFile, ...]] = _since_format_2({})  # those that have an upstream
-    filter_files: tuple[PinnedTokenizer, ...] = _since_format_2(())  # such as a `score` filter's model
+    missing: dict[str, tuple[PinnedFile, ...]] = {}
+    held_out_files: dict[str, tuple[PinnedFile, ...]] = {}  # those that have an upstream
+    filter_files: tuple[PinnedTokenizer, ...] = ()  # such as a `score` filter's model
+
+    _upgraded = model_validator(mode="before")(upgrade)
 
     def pins_of(self, source: str) -> tuple[PinnedFile, ...]:
         return self.sources.get(source) or self.missing.get(source, ())

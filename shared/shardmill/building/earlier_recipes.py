@@ -57,9 +57,12 @@ def refuse_other_shards(release: Path, new: Index) -> None:
     if _has_another_lock(release) or len(removals) > 1:
         return
     for name in old.sets.keys() & new.sets.keys():
-        is_public = any(lane.absent for lane in old.sets[name].lanes.values())
-        before, now = old.sets[name], new.sets[name].public() if is_public else new.sets[name]
-        if [shard.fingerprint for shard in before.shards] != [shard.fingerprint for shard in now.shards]:
+        absent = {lane for lane, record in old.sets[name].lanes.items() if record.absent}
+        before, now = (
+            [shard.fingerprint for shard in index.sets[name].shards if absent.isdisjoint(shard.lanes)]
+            for index in (old, new)
+        )
+        if before != now:
             raise ShardmillError(
                 f"The lock now gives other shards for the set `{name}` than the release has, so the recipe or "
                 "Shardmill has changed since. After an upgrade, CHANGELOG.md has the recipe line that brings "

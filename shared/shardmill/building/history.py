@@ -15,7 +15,7 @@ from shardmill.building.removal_list import removal_digests
 from shardmill.building.shrinking import ShrinkGate
 from shardmill.filters.removals import REMOVED_FILE, Removals
 from shardmill.lanes.inputs import Inputs
-from shardmill.layouts.card import is_unedited
+from shardmill.layouts.assembly import is_card_edited
 from shardmill.recipe.model import Recipe
 from shardmill.release.exposure import exposes_withheld, may_hold_removed
 from shardmill.release.history import Action, Entry, time_text
@@ -79,20 +79,13 @@ def lacks_removed(folder: Path, history: History, removals: Removals) -> bool:
 
 
 def refuse_edited_card(release: Path) -> None:
-    """Format 1 has no hash in its card."""
     with contextlib.suppress(OSError):
-        text = (release / CARD_FILE).read_bytes()
-        if text.strip() and not is_unedited(text) and _format(release) > 1:
+        is_release = (release / INDEX_FILE).exists() and (release / CARD_FILE).read_bytes().strip()
+        if is_release and is_card_edited(release):
             raise ShardmillError(
                 f"{release.name}/{CARD_FILE} was edited by hand, and would be overwritten. Put your text in the "
                 "recipe's `description`, then delete the file or move it out of the release."
             )
-
-
-def _format(release: Path) -> int:
-    with contextlib.suppress(ShardmillError):
-        return Index.read(release / INDEX_FILE).format
-    return 0
 
 
 class Refresh:
@@ -193,12 +186,11 @@ def put_in_place(context: BuildContext, staged: Path, history: History) -> None:
 
 
 def _found(release: Path, history: History) -> Entry | None:
-    """The entry for a release that an earlier version built, or that was fetched or copied into place."""
+    """The entry for a release that the history lacks, as one that was fetched or copied into place."""
     if history.entries and history.entries[0].digest == release_digest(release):
         return None
     try:
-        text = (release / CARD_FILE).read_bytes()
-        if not is_unedited(text) and _format(release) != 1:
+        if is_card_edited(release):
             return None
         entry = new_entry(release, "found", ["Found in the release's folder."], release, history)
         return entry.but(time=time_text((release / MANIFEST_FILE).stat().st_mtime))

@@ -1,4 +1,4 @@
-"""The order in which a lane takes its pieces. Locks rest on it, so a change needs new `PinnedFile.rules`."""
+"""The order in which a lane takes its pieces. Locks rest on it, so they must pin the old order if it changes."""
 
 import itertools
 import math
@@ -47,7 +47,7 @@ def slots(extents: Sequence[Extent], seed: int | None, store: Store, workers: Wo
 
 def is_spread(batch: Sequence[Extent]) -> bool:
     """Whether a seeded order takes one piece of each file first. Else a cap would end in the first few files."""
-    many = len(batch) > COSTLY_FILES_MIXED and batch[0].pin.rules > 1
+    many = len(batch) > COSTLY_FILES_MIXED and batch[0].pin.spread
     return many and not all(is_cheap_to_cut(extent.file.name) for extent in batch)
 
 

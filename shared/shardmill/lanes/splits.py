@@ -15,6 +15,7 @@ from shardmill.lanes.validation import ValidationDocument, draw_records, find, p
 from shardmill.recipe.sets import SetSpec
 
 OWN_SOURCE = "source"
+PINNED = "pinned"  # the rule of documents that only the lock names. They stay under any `val_from`
 STAND_INS = "/stand-ins"  # after a lane's name, in the lock's `suspended`
 
 
@@ -23,7 +24,7 @@ class Split:
     """One lane's."""
 
     picks: list[ValidationDocument]
-    rule: str | None  # how it was chosen, if the lock tells
+    rule: str  # how it was chosen
     original: tuple[str, ...] = ()  # the pins that it first had, while some of them are missing
     awaited: list[str] = field(default_factory=list)  # those. Their copies stay out of training meanwhile
     stand_ins: tuple[str, ...] = ()  # that took their place, and are missing in their turn
@@ -31,7 +32,7 @@ class Split:
     @property
     def is_tail_enough(self) -> bool:
         """Whether a trainer may take a fixed number of last tokens, and so train on the start of the first pick."""
-        return self.rule in (None, "all", "tail")
+        return self.rule in (PINNED, "all", "tail")
 
 
 def choose_splits(
@@ -65,7 +66,7 @@ def choose_splits(
         if pins := previous.suspended.get(each) or previous.validation.get(each):
             others = (*previous.validation.get(each, ()), *previous.suspended.get(each + STAND_INS, ()))
             stand_ins = tuple(pin for pin in others if pin not in pins)
-            splits[each] = Split([], previous.validation_rules.get(each), pins, list(pins), stand_ins)
+            splits[each] = Split([], previous.validation_rules.get(each, PINNED), pins, list(pins), stand_ins)
     return {each: splits[each] for each in spec.weights if each in splits}
 
 
@@ -94,7 +95,8 @@ def _rule(spec: SetSpec, lane: Lane) -> str:
 
 
 def _keeps(spec: SetSpec, lane: Lane, previous: PinnedSet) -> bool:
-    return previous.validation_rules.get(lane.name, spec.val_from) == _rule(spec, lane)
+    rule = previous.validation_rules.get(lane.name)
+    return rule == _rule(spec, lane) or (rule == PINNED and not lane.spec.group_by)
 
 
 class _LaneSplitter:
@@ -118,10 +120,7 @@ class _LaneSplitter:
         )
         if not found and original == current and all(map(self._is_same_file, map(file_of, current))):
             return self._drawn()  # the same files now give other documents, as after a new seed or separator
-        rule, picks = (
-            previous.validation_rules.get(name),
-            take(found[pin] for pin in original if pin in found),
-        )
+        rule, picks = previous.validation_rules[name], take(found[pin] for pin in original if pin in found)
         taken: dict[tuple[int, int], list[str]] = {}
         for pick in picks:
             taken.setdefault((id(pick.part), pick.row), []).append(pick.pin)

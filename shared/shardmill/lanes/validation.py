@@ -77,12 +77,12 @@ def find(
     for part in lane if pins else ():
         table, before, own = part.table, len(found), places.get((part.file, part.piece), [])
         for pin in own:
-            index, *row = map(int, pin.split(":")[2:-1])
+            index, row = map(int, pin.split(":")[2:-1])
             if index < len(table) and int(table["hash"][index]) == hash_of(pin):
                 found[pin] = part, int(table["row"][index])
             elif is_in_place(part, pin):
                 same = table["row"][table["hash"] == np.uint64(hash_of(pin))].tolist()
-                if rows := row or same or table["row"][index : index + 1].tolist():
+                if rows := [row] * bool(row) or same or table["row"][index : index + 1].tolist():
                     found[pin] = part, rows[0]
         indexes = part.still_in(np.flatnonzero(is_in(table["hash"], wanted)))
         for value, row in table[indexes][["hash", "row"]].tolist():

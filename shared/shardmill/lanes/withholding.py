@@ -68,8 +68,8 @@ def _content(file: InputFile, store: Store) -> str:
     """A remote file goes by its home's hash of it, and is not downloaded."""
     if not isinstance(file, LocalFile):
         return file.upstream[1] or file.version
-    if (note := store.note(key := digest("sha256", file.version))) is None:
+    if (memo := store.memo(key := digest("sha256", file.version))) is None:
         with file.open() as stream:
-            note = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-        store.put_note(key, note)
-    return str(note)
+            memo = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+        store.put_memo(key, memo)
+    return str(memo)

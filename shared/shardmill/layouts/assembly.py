@@ -10,9 +10,9 @@ from shardmill.base.digests import file_sha256
 from shardmill.base.disk import link_or_copy
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
-from shardmill.base.models import Stored, json_bytes
 from shardmill.layouts import layout_of
 from shardmill.layouts.card import card, is_unedited
+from shardmill.migrate.release import has_unhashed_card
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, UNLISTED, manifest_bytes, read_manifest
 from shardmill.release.public import is_public_recipe, lanes_of, public_index, public_lock
@@ -62,13 +62,13 @@ def assemble_public(release: Path, folder: Path) -> None:
     index, listed = Index.read(release / INDEX_FILE), read_manifest(release)
     lock = Lock.read(release / LOCK_FILE)
     text = (release / CARD_FILE).read_bytes() if (release / CARD_FILE).is_file() else b""
-    if not text or (index.format > 1 and not is_unedited(text)):
+    if not text or is_card_edited(release):
         raise _altered(CARD_FILE)
     shown, shown_lock, made = public_index(index, lock), public_lock(index, lock), dict[str, bytes]()
     if shown_lock != lock:
-        made[LOCK_FILE] = _in_own_format(shown_lock)
+        made[LOCK_FILE] = shown_lock.to_json()
     if shown != index:
-        made[INDEX_FILE], text = _in_own_format(shown), card(shown).encode()
+        made[INDEX_FILE], text = shown.to_json(), card(shown).encode()
         for record in shown.sets.values():
             manifests = layout_of(record).manifests(shown, record, shown_lock)
             before = layout_of(record).manifests(index, index.sets[record.name], lock)
@@ -84,9 +84,8 @@ def assemble_public(release: Path, folder: Path) -> None:
     _seal(folder, add_files(folder, list(files.items())), text)
 
 
-def _in_own_format(stored: Stored) -> bytes:
-    """Keys that are newer than the file's format stay out of it."""
-    return json_bytes(stored.model_dump(mode="json", exclude_unset=True))
+def is_card_edited(release: Path) -> bool:
+    return not is_unedited((release / CARD_FILE).read_bytes()) and not has_unhashed_card(release / INDEX_FILE)
 
 
 def _altered(name: str) -> ShardmillError:

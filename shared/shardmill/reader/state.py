@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader import earlier_states
+from shardmill.migrate import reader_state
 from shardmill.reader.files import digest_of, natural, weight_of, whole_number
 from shardmill.reader.layouts import Layout
 from shardmill.reader.loaders import unwrapped
@@ -106,7 +106,8 @@ def resume(
             "to `batches` as `after`."
         )
     if not last.shares[0].size:
-        history = _with_sizes(history, pools, rewrites)
+        saved_pools = [rewrites[pool.name].earlier if pool.name in rewrites else pool for pool in pools]
+        history = history._replace(phases=reader_state.with_sizes(history.phases, saved_pools))
         last = history.phases[-1]
     # A run's last step may be short.
     draw = natural(min(last.draws_before(step), history.end))
@@ -146,22 +147,11 @@ def _carrying(phase: Phase, carried: Mapping[str, Any]) -> Phase:
     )
 
 
-def _with_sizes(history: History, pools: Sequence[Pool], rewrites: Mapping[str, Rewrite]) -> History:
-    """For a state that did not count epochs."""
-    named = {pool.name: rewrites[pool.name].earlier if pool.name in rewrites else pool for pool in pools}
-    last = history.phases[-1]
-    sizes = [named[s.pool].windows(s.extent).size if s.pool in named else 1 for s in last.shares]
-    begun = next(phase.origin for phase in history.phases if phase.stage == last.stage)
-    done, into = divmod(last.origin - begun, sum(sizes))
-    shares = tuple(share._replace(size=size) for share, size in zip(last.shares, sizes, strict=True))
-    return history._replace(phases=[*history.phases[:-1], last._replace(shares=shares, done=done, into=into)])
-
-
 def _history_of(
     state: Mapping[str, Any], own: Mapping[str, Any], contents: Layout, pools: Sequence[Pool], new_stage: bool
 ) -> tuple[History, dict[str, Rewrite]]:
     """The state's history in the names of `pools`, and how those were rewritten that have not only grown."""
-    if state["format"] not in (STATE_FORMAT, *earlier_states.FORMATS):
+    if state["format"] not in (STATE_FORMAT, *reader_state.FORMATS):
         raise ShardmillError(NOT_A_STATE)
     for key in ("split", "seq_len", "shift", *(() if new_stage else ("seed",))):
         if state[key] != own[key]:
@@ -170,7 +160,7 @@ def _history_of(
     if state["format"] == STATE_FORMAT:
         history = History.parse(state["history"])
     else:
-        phases, marks = earlier_states.history_of(state, contents, pools)
+        phases, marks = reader_state.history_of(state, contents, pools)
         history = History([_phase(*phase) for phase in phases], marks, {})
     names = _same_pools(history.marks, pools, new_stage)
     grown = set(names.values())
@@ -183,7 +173,7 @@ def _history_of(
     extents = {share.pool: share.extent for phase in history.phases for share in phase.shares}
     for pool in (pool for pool in pools if pool.name in names.values()):
         mark, continues = history.marks[pool.name], pool.name in grown
-        outline = history.outlines.get(pool.name) or earlier_states.outline_of(
+        outline = history.outlines.get(pool.name) or reader_state.outline_of(
             pool, mark, extents[pool.name], continues
         )
         if continues and outline and outline["exact"] == pool.exact:

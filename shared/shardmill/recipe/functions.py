@@ -6,11 +6,11 @@ import importlib.util
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardmill.base.digests import code_sha256, digest, file_sha256
+from shardmill.base.digests import digest, file_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.recipe.fields import Call
 from shardmill.recipe.modules import RECIPE_FOLDERS, code_digest, import_beside, module_file
@@ -85,21 +85,6 @@ def find_function(call: Call, folders: Sequence[Path]) -> Function:
     else:  # compiled, or built in
         code = file_sha256(origin) if root else spec.origin
     return Function(call.function, call.options, None, digest(call.function, call.options, code))
-
-
-def with_former_key(function: Function) -> Function:
-    """As formats 1 and 2 keyed it: by the bytes of a lone module, or of the folder of a package's module."""
-    name = function.name.split(":")[0]
-    if function.folder:
-        file, in_package = module_file(function.folder, name), "." in name
-    elif function.given is None and (spec := importlib.util.find_spec(name)):
-        file, in_package = Path(spec.origin or ""), bool(spec.parent)
-    else:
-        return function
-    if not (file and file.is_file()):
-        return function
-    code = code_sha256(file.parent) if in_package else file_sha256(file)
-    return replace(function, key=digest(function.name, function.options, code))
 
 
 _unpickled = functools.lru_cache(maxsize=16)(pickle.loads)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, PlainValidator, SerializeAsAny, model_validator
+from pydantic import Field, NonNegativeInt, PlainValidator, SerializeAsAny, model_validator
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model
@@ -239,6 +239,17 @@ class PackedSpec(SetSpec):
     val_documents: int = Field(
         0, ge=0, description="Documents for `val-*.npz`, drawn from the lanes by their shares."
     )
+    effort: dict[str, NonNegativeInt] = Field(
+        {},
+        description="Bands by which `meta.json` counts conversations: a name, and the fewest characters of "
+        "reasoning that it takes, as in `{none: 0, low: 1, high: 4000}`.",
+    )
+
+    @model_validator(mode="after")
+    def _bands_ascend(self) -> Self:
+        if (least := list(self.effort.values())) and least != sorted({0, *least}):
+            raise ValueError("the bands of `effort` must start at 0 and ascend")
+        return self
 
     @model_validator(mode="after")
     def _shard_fits(self) -> Self:

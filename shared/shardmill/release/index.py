@@ -15,6 +15,7 @@ from shardmill.base.notes import Note
 from shardmill.lanes.account import LaneAccount
 from shardmill.lanes.fates import FatesRecord
 from shardmill.lanes.funnel import Funnel
+from shardmill.migrate.release import upgrade
 from shardmill.reader.files import LARGEST_JSON
 from shardmill.reader.opening import FORMAT
 from shardmill.recipe.fields import Name
@@ -124,11 +125,6 @@ class SetRecord(Model):
     def lane_digest(self, lane: str) -> str:
         return digest([shard.fingerprint for shard in self.shards if lane in shard.lanes])
 
-    def public(self) -> Self:
-        lanes = {name: lane.but(absent=bool(lane.withheld)) for name, lane in self.lanes.items()}
-        shards = tuple(shard for shard in self.shards if not any(lanes[lane].absent for lane in shard.lanes))
-        return self.but(lanes=lanes, shards=shards)
-
 
 class SourceRecord(Model):
     origin: str
@@ -162,7 +158,7 @@ class HeldOutRecord(Model):
 class Index(Stored):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
-    format: int = FORMAT  # 1 lacks only keys that have defaults
+    format: int = FORMAT
     name: Name
     description: str = ""
     sample: bool = False
@@ -176,6 +172,9 @@ class Index(Stored):
     held_out: dict[Name, HeldOutRecord] = {}
     sets: dict[Name, SetRecord]
     notes: tuple[Note, ...] = Field((), alias="doubts")  # the name in the file and in `inspect --json`
+    private_notes: bool = Field(False, exclude_if=lambda value: not value)  # whether they may quote records
+
+    _upgraded = model_validator(mode="before")(upgrade)
 
     def notices(self, record: SetRecord | None = None) -> list[str]:
         """What the recipe states about the sources of one set, or of any."""

@@ -5,15 +5,10 @@ held-out text.
 """
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 from shardmill.base.lock import Lock, PinnedFile
-from shardmill.base.models import Model
-from shardmill.reader.opening import FORMAT
 from shardmill.release.index import Index, LaneRecord, SourceRecord
 from shardmill.release.recipe import ResolvedRecipe
-
-M = TypeVar("M", bound=Model)
 
 WITHHELD = "withheld"
 
@@ -51,20 +46,19 @@ def public_index(index: Index, lock: Lock) -> Index:
     for name, record in index.sets.items():
         lanes = {each: _public_lane(lane, hidden_files) for each, lane in record.lanes.items()}
         if has_private_parts(index):  # fates say which records were removed or matched a held-out text
-            lanes = {each: _with(lane, fates=None) for each, lane in lanes.items()}
+            lanes = {each: lane.but(fates=None) for each, lane in lanes.items()}
         shards = tuple(
             shard for shard in record.shards if not any(lanes[each].absent for each in shard.lanes)
         )
-        sets[name] = _with(record, lanes=lanes, shards=shards)
-    # A note on a source, lane or held-out text may name its files, and older ones quote records' keys.
+        sets[name] = record.but(lanes=lanes, shards=shards)
+    # A note on a source, lane or held-out text may name its files.
     subjects = {*index.sources, *index.held_out, *dict(lanes_of(index))}
-    notes_stay = index.format == FORMAT and not has_private_parts(index)
-    return _with(
-        index,
+    notes_stay = not (index.private_notes or has_private_parts(index))
+    return index.but(
         sets=sets,
         sources={name: _unnamed(each) if name in hidden else each for name, each in index.sources.items()},
         # The hashes of the held-out texts stay behind, so the copy's check searches no lane for them.
-        held_out={name: _with(held, lanes=()) for name, held in index.held_out.items()},
+        held_out={name: held.but(lanes=()) for name, held in index.held_out.items()},
         notes=tuple(note for note in index.notes if notes_stay or note.subject not in subjects),
     )
 
@@ -77,15 +71,15 @@ def _public_lane(lane: LaneRecord, hidden_files: set[int]) -> LaneRecord:
             lane.withheld or example.reason == "removed" or (example.twin and example.twin[0] in hidden_files)
         )
     )
-    funnel = _with(lane.funnel, examples=examples, removals="", removed_tokens=(), removed_places=())
+    funnel = lane.funnel.but(examples=examples, removals="", removed_tokens=(), removed_places=())
     if not lane.withheld:
-        return _with(lane, funnel=funnel)
-    return _with(lane, funnel=funnel, absent=True, compared=None, account=_with(lane.account, examples=()))
+        return lane.but(funnel=funnel)
+    return lane.but(funnel=funnel, absent=True, compared=None, account=lane.account.but(examples=()))
 
 
 def _unnamed(source: SourceRecord) -> SourceRecord:
     """Its terms and notice stay, since the recipe states them for the card."""
-    return _with(source, origin=WITHHELD, config=None, split=None, revisions=(), formats=(), copy_to=None)
+    return source.but(origin=WITHHELD, config=None, split=None, revisions=(), formats=(), copy_to=None)
 
 
 def public_lock(index: Index, lock: Lock) -> Lock:
@@ -118,8 +112,7 @@ def public_lock(index: Index, lock: Lock) -> Lock:
     def without_withheld(pins: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
         return {lane: own for lane, own in pins.items() if lane not in withheld}
 
-    return _with(
-        lock,
+    return lock.but(
         sources={
             source: tuple(public_file(source, file) for file in files)
             for source, files in lock.sources.items()
@@ -130,16 +123,10 @@ def public_lock(index: Index, lock: Lock) -> Lock:
         held_out=dict.fromkeys(lock.held_out, ""),
         held_out_files={},
         sets={
-            name: _with(
-                pinned,
+            name: pinned.but(
                 validation=without_withheld(pinned.validation),
                 suspended={},  # hashes of documents that are no longer in the release
             )
             for name, pinned in lock.sets.items()
         },
     )
-
-
-def _with(model: M, **values: object) -> M:
-    """Sets only the fields that differ, so that a file of an older format gains no key."""
-    return model.but(**{key: value for key, value in values.items() if getattr(model, key) != value})

@@ -74,7 +74,7 @@ class ResolvedRecipe(Stored):
 
     @classmethod
     def in_release(cls, folder: Path) -> Self | None:
-        """None for formats 1 and 2, and for a folder that was given only a lock."""
+        """None if it holds none, as a public copy may not."""
         return cls.read(folder / RECIPE_FILE) if (folder / RECIPE_FILE).exists() else None
 
     def changes_to(self, new: "ResolvedRecipe") -> list[Setting]:

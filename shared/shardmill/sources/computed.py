@@ -11,9 +11,8 @@ import orjson
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
-from shardmill.base.lock import PinnedFile
 from shardmill.base.store import Store
-from shardmill.recipe.functions import FAULTS, Function, with_former_key
+from shardmill.recipe.functions import FAULTS, Function
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Format, Piece, PieceRange
@@ -32,15 +31,6 @@ class GeneratedFile(InputFile):
 
 def generated_file(function: Function, count: int, seed: int) -> GeneratedFile:
     return GeneratedFile("generated", count, digest(function.key, count, seed), function, seed)
-
-
-def under_pinned_key(file: GeneratedFile, pin: PinnedFile) -> GeneratedFile:
-    """Locks of formats 1 and 2 pin a generator's pieces by the key that functions had then."""
-    former = with_former_key(file.function)
-    for piece in pin.pieces[:1]:
-        if piece.digest == digest(former.key, file.seed, piece.start, piece.start + piece.rows):
-            return generated_file(former, file.size, file.seed)
-    return file
 
 
 class Generated(Format):

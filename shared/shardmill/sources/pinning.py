@@ -10,8 +10,9 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock, PinnedFile, PinnedPiece
 from shardmill.base.notes import Notes
 from shardmill.base.store import Store
+from shardmill.migrate.generators import with_pinned_key
 from shardmill.recipe.source import Reading, SourceSpec
-from shardmill.sources.computed import GeneratedFile, under_pinned_key
+from shardmill.sources.computed import GeneratedFile, generated_file
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named, is_cheap_to_cut
 from shardmill.sources.formats.base import PieceRange
@@ -76,7 +77,7 @@ class Pinner:
         for source, pins in self._lock.sources.items():
             for pin in pins if self._locked else self._lock.pins_of(source):
                 history = histories[source].setdefault(pin.name, [])
-                # Format 1 could list one name twice.
+                # A file that is listed twice is read twice only to give the same release again.
                 if self._locked or pin.start == (history[-1].size if history else 0):
                     history.append(pin)
         if self._locked:
@@ -157,7 +158,7 @@ class Pinner:
         revision, version = file.upstream
         return PinnedFile(
             id=next(self._ids), name=file.name, batch=self._batch, start=start, size=file.size,
-            revision=revision, version=version, rules=2,
+            revision=revision, version=version,
         )  # fmt: skip
 
     def _grew(self, file: InputFile, reading: Reading, pin: PinnedFile) -> bool:
@@ -189,17 +190,16 @@ def _as_pinned(file: InputFile, history: History, locked: bool = False) -> Input
     if not history:
         return file
     if isinstance(file, GeneratedFile):
-        return under_pinned_key(file, history[0])
+        return generated_file(with_pinned_key(file.function, file.seed, history[0]), file.size, file.seed)
     if detected := next((pin.detected for pin in history if "start" in pin.detected), None):
         file = replace(file, detected=tuple(detected.items()))
     elif locked and _was_read_by_line(history[0]):
         file = replace(file, detected=(("separator", "line"),))
-    # Under the first rules, a piece's digest covers every Parquet column.
-    return replace(file, used=None) if history[0].rules == 1 else file
+    return replace(file, used=None) if history[0].all_columns else file
 
 
 def _was_read_by_line(pin: PinnedFile) -> bool:
-    """Locks of formats 1 and 2 pin no separator, since it was always `line`."""
+    """A text file that has no separator pinned was."""
     by_line = pin.detected.get("separator", "line") == "line" and pin.unit != "row"
     return by_line and bool(pin.pieces) and format_by_name(pin.name) == "text"
 

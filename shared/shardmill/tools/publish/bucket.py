@@ -11,13 +11,14 @@ n or earlier and is not named by n is never needed again, and anyone may delete 
 import hashlib
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, NewerFormat, Stored
 from shardmill.base.progress import Progress
+from shardmill.migrate.url_log import upgrade_entry, upgrade_listing
 from shardmill.release.history import Entry
 from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import LARGEST
@@ -35,7 +36,7 @@ class Release(Model):
     release: str  # the digest that `verify` reports for a fetched copy
     name: str
     listing: ObjectName
-    log: Entry | None = None  # format 1 had none
+    log: Entry | None = None
 
 
 class LogEntry(Stored):
@@ -43,28 +44,20 @@ class LogEntry(Stored):
     number: NonNegativeInt = 0
     releases: tuple[Release, ...] = ()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, fields: Any) -> Any:
-        """There was no log, and the pointer was the only release."""
-        if fields.get("format") != 1:
-            return fields
-        return {"releases": [{key: fields.get(key) for key in ("release", "name", "listing")}]}
+    _upgraded = model_validator(mode="before")(upgrade_entry)
 
 
 class ListedFile(Model):
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     size: NonNegativeInt
-    object: ObjectName | None = None  # format 1 named an object by its hash alone
-
-    @property
-    def stored_as(self) -> str:
-        return self.object or self.sha256
+    object: ObjectName  # what it is stored as
 
 
 class Listing(Stored):
     format: int = 3
     files: dict[InsidePath, ListedFile]
+
+    _upgraded = model_validator(mode="before")(upgrade_listing)
 
 
 class Damaged(ShardmillError):
@@ -126,7 +119,7 @@ class Bucket(Storage):
         return data or b""
 
     def obtain(self, release: Release, path: str, file: ListedFile, target: Path) -> None:
-        self._confirm(release, path, file.stored_as, self.download(f"{OBJECTS}/{file.stored_as}", target))
+        self._confirm(release, path, file.object, self.download(f"{OBJECTS}/{file.object}", target))
 
     def commit(self, entry: LogEntry, aside: str) -> bool:
         """False if another publish has made an entry of that number."""
@@ -135,7 +128,7 @@ class Bucket(Storage):
     def clean(self, entry: LogEntry, progress: Progress) -> None:
         """Deletes what `entry` has made needless, which may be removed text or a lane that is withheld now."""
         try:
-            named = {file.stored_as for each in entry.releases for file in self.files(each).values()}
+            named = {file.object for each in entry.releases for file in self.files(each).values()}
         except Superseded:  # whoever made the later entry does this
             return
         named |= {each.listing for each in entry.releases}

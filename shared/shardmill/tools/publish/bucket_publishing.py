@@ -51,7 +51,7 @@ class BucketDestination(Destination):
         self.local = local
         self.refuse_replacing()
         self._files = {
-            path: ListedFile(sha256=sha256, size=local.size(path))
+            path: ListedFile(sha256=sha256, size=local.size(path), object=self._new_name(sha256))
             for path, sha256 in sorted(local.hashes.items())
         }
         before = self._kept.get(self._head.releases[0].listing, {}) if self._head.releases else {}
@@ -171,7 +171,7 @@ class BucketDestination(Destination):
         named = [file for files in self._kept.values() for file in files.values()]
         sizes = {file.sha256: file.size for file in [*named, *self._files.values()]}
         names = [name for name in sorted(stored) if sent_for(name) == self._head.number + 1]
-        names += [file.stored_as for file in named]
+        names += [file.object for file in named]
         return {name[:64]: name for name in names if stored.get(name, -1) == sizes.get(name[:64])}
 
     def _lacking(self, objects: dict[str, str]) -> dict[str, str]:
@@ -185,7 +185,7 @@ class BucketDestination(Destination):
         files = self._kept.get(release.listing, {})
 
         def read(path: str) -> bytes | None:
-            return self._bucket.contents(release, path, files[path].stored_as) if path in files else None
+            return self._bucket.contents(release, path, files[path].object) if path in files else None
 
         with contextlib.suppress(Damaged):
             return Held.read(read)

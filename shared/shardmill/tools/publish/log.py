@@ -80,7 +80,7 @@ def is_publish(title: str) -> bool:
 def _at_url(bucket: Bucket, release: Release) -> PublishedEntry:
     if release.log:
         return PublishedEntry(**dict(release.log), name=release.name)
-    data = bucket.contents(release, INDEX_FILE, bucket.files(release)[INDEX_FILE].stored_as)
+    data = bucket.contents(release, INDEX_FILE, bucket.files(release)[INDEX_FILE].object)
     return _from_index(data, release.release, time="")
 
 
@@ -100,6 +100,6 @@ def _on_hub(repo: Repo, commit: "GitCommitInfo") -> PublishedEntry:
 
 
 def _from_index(data: bytes, digest: str, time: str) -> PublishedEntry:
-    """For a release that was published with no entry, as formats 1 and 2 were."""
+    """For a release that was published with no entry, or whose commit has lost it."""
     index = Index.parse(data, INDEX_FILE)
     return PublishedEntry(digest=digest, time=time, action="publish", name=index.name, **dict(size_of(index)))

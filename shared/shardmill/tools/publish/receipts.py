@@ -11,6 +11,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
 from shardmill.building.context import Workspace
 from shardmill.building.kept import history_folder
+from shardmill.migrate.receipts import receipt_in_store
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import is_url, shown_url
 
@@ -31,15 +32,11 @@ class Receipt(Stored):
 class ReceiptFile(NamedTuple):
     path: Path
     key: str
-    former: tuple[Path, str] | None = None  # the file and `repo` of formats 1 and 2, in the store
+    former: tuple[Path, str] | None = None  # a file and key to fall back on
 
     @classmethod
     def of(cls, recipe: Recipe, workspace: Workspace, destination: str) -> Self:
-        work = workspace.work(recipe)
-        if is_url(destination):
-            former = work / "published-url.json", digest(destination)
-        else:
-            former = work / "published.json", destination
+        former = receipt_in_store(workspace.work(recipe), destination)
         return cls._beside(workspace.release(recipe), destination)._replace(former=former)
 
     @classmethod
