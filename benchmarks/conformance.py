@@ -34,6 +34,7 @@ from shardmill.tokenizing.files import find_tokenizer
 
 RECORDED = Path(__file__).parents[1] / "tests/tokenizing/chat/conformance.json"
 EXACT, INEXPRESSIBLE, REFUSED, WRONG = "exact", "inexpressible", "refused", "wrong"
+JOINED = "joined"  # the cause of an exact result, where the template was proven once and not run on the case
 Verdict = tuple[str, str]  # one of those, and the cause
 
 
@@ -72,7 +73,9 @@ def verdicts(folder: Path, expected: dict[str, Any]) -> Iterator[tuple[str, Verd
 def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
     encoder: Any = encoder_for(job)
     account = OpenPieceAccount()
-    encoded = encoder.encode([entry_maker(job, account)(0, json.loads(json.dumps(record)))[1]])
+    inputs = [entry_maker(job, account)(0, json.loads(json.dumps(record)))[1]]
+    rendered: list[Any] = []
+    encoded = encoder.plain.encode(inputs, lambda rest: rendered.extend(rest) or encoder.encode_rendered(rest))
     if encoded.rejected:
         return REFUSED if expected else INEXPRESSIBLE, encoded.rejected[0].reason
     if not expected:
@@ -104,7 +107,7 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
             replace(part, parts=parts), record, None, Expected(job, encoder.tokenizer.special, *counted)
         ):
             return WRONG, f"source_fidelity fails it: {fault}"
-    return EXACT, ""
+    return EXACT, "" if rendered else JOINED
 
 
 def report(kind: str, found: dict[str, dict[str, Verdict]]) -> bool:
@@ -133,8 +136,11 @@ def report(kind: str, found: dict[str, dict[str, Verdict]]) -> bool:
         print(
             f"| {title} | {'' if outcome == INEXPRESSIBLE else outcomes[outcome]} | {conversations[outcome]} |"
         )
+    joined = [list(own.values()).count((EXACT, JOINED)) for own in found.values()]
+    proven = sum(map(bool, joined))
+    print(f"| Of the exact ones, joined from a proven frame without Jinja | {proven} | {sum(joined)} |")
     print("", *notes, sep="\n")
-    return not outcomes[WRONG] and outcomes[EXACT] >= 0.9 * len(found) > 0
+    return not outcomes[WRONG] and proven >= len(found) / 2 and outcomes[EXACT] >= 0.9 * len(found) > 0
 
 
 def main(*arguments: str) -> None:

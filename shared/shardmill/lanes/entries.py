@@ -13,7 +13,7 @@ from shardmill.lanes.records import Entry, text_of, value_at
 from shardmill.lanes.unread import UnreadCounter, is_name
 from shardmill.lanes.verdicts import refuse_if_marked
 from shardmill.tokenizing import load_tokenizer
-from shardmill.tokenizing.chat.conversation import Conversation, Message, for_training
+from shardmill.tokenizing.chat.conversation import THINK, Conversation, Message, for_training
 from shardmill.tokenizing.chat.shapes import ConversationReader
 from shardmill.tokenizing.chat.shapes.markers import conversation_in, unwrapped
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys
@@ -68,6 +68,9 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
         conversation = reader.read(record)
         if len(turns := conversation.messages) > 1 and turns[-2]["content"].startswith(("<", "[")):
             conversation.messages = unwrapped(turns, reader.turns)
+        if renders and reader.doubtful_prompt is None and not reader.names and _needs_nothing(conversation):
+            judge(record, conversation)
+            return row, conversation, conversation.origin(), 0
         origin, trained = conversation.origin(), for_training(conversation, options)
         if trained.has_empty_prompt() and _answers_nothing(trained):
             raise Rejected("empty_prompt", broken=False)
@@ -111,6 +114,15 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
     reader, renders, writes_names = reader_for(job), renders_turns(job), cache(lambda: _writes_names(job))
     tokenizer = cache(lambda: load_tokenizer(job.tokenizer))
     return chat if job.kind == "chat" else chat_as_text
+
+
+def _needs_nothing(conversation: Conversation) -> bool:
+    """Most conversations end with a reply and are only texts, with no reasoning or tags to deal with."""
+    for message in conversation.messages:
+        text = message["content"]
+        if len(message) > 2 or not text or text.isspace() or ("<" in text and ("</" in text or THINK in text)):
+            return False
+    return message["role"] == "assistant" and not conversation.tools
 
 
 def _answers_nothing(conversation: Conversation) -> bool:

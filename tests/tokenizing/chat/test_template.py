@@ -3,7 +3,7 @@
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from shardmill.tokenizing.chat.template import _Sandbox
+from shardmill.tokenizing.chat.template import Sandbox
 
 
 def rendered(sandbox, expression):
@@ -35,4 +35,4 @@ def rendered(sandbox, expression):
     ],
 )
 def test_an_expression_gives_the_same_text_or_error(expression):
-    assert rendered(_Sandbox, expression) == rendered(ImmutableSandboxedEnvironment, expression)
+    assert rendered(Sandbox, expression) == rendered(ImmutableSandboxedEnvironment, expression)

@@ -1,33 +1,23 @@
 """Encodes conversations under the chat template, with a mask on the replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.recipe.lane import Tokenizing
-from shardmill.tokenizing.chat.conversation import END_THINK, IN_TAGS, THINK, Conversation, Message, inlined
-from shardmill.tokenizing.chat.escaping import Escaping
-from shardmill.tokenizing.chat.grammar import Grammar, ReplyMap, map_replies
-from shardmill.tokenizing.chat.masking import Masker, Rendered, mask_rules
+from shardmill.tokenizing.chat.conversation import Conversation
+from shardmill.tokenizing.chat.masking import Masker, Rendered
 from shardmill.tokenizing.chat.parts import Outline, parts_of
-from shardmill.tokenizing.chat.probing import TemplateTraits, Turn
-from shardmill.tokenizing.chat.reasoning import as_template_takes, with_reasoning
-from shardmill.tokenizing.chat.template import Template, TemplateFailure
-from shardmill.tokenizing.controls import NONCE, Strings, unescape
-from shardmill.tokenizing.hugging_face import HuggingFaceTokenizer
-from shardmill.tokenizing.text import disallowed_controls, is_unicode, with_markup
-from shardmill.tokenizing.tokenizer import SPELLS_CONTROL_TOKENS, Encoded, Tokenizer
+from shardmill.tokenizing.chat.plain import PlainEncoder
+from shardmill.tokenizing.chat.renderer import Renderer, cached
+from shardmill.tokenizing.chat.template import Template
+from shardmill.tokenizing.text import with_markup
+from shardmill.tokenizing.tokenizer import Encoded, Tokenizer
 
 # Where no length bounds the parts, each holds all earlier turns, and their sum grows with the square.
 MOST_PARTS = 500
 _FREE_TEXT = "Some text."
-# The flag for each thing that a template may have no place for.
-_OMISSIONS = {
-    "reasoning": "template_omits_reasoning",
-    "tool_calls": "template_omits_text_beside_call",
-    "tools": "template_omits_tool_definitions",
-}
 
 
 class ChatEncoder:
@@ -42,8 +32,13 @@ class ChatEncoder:
             self.rules = self.rules.merged(self._for_tools.rules)
         self._masker = Masker(self.tokenizer, self.rules)
         self._renderers: dict[Any, Renderer | Rejected] = {}
+        self.plain = PlainEncoder(self.tokenizer, self.default, split_at)
 
     def encode(self, inputs: Sequence[Any]) -> Encoded:
+        return self.plain.encode(inputs, self.encode_rendered)
+
+    def encode_rendered(self, inputs: Sequence[Any]) -> Encoded:
+        """Runs the template on each."""
         whole, parts, rejected = {}, {}, {}
         for position, given in enumerate(inputs):
             try:
@@ -70,7 +65,7 @@ class ChatEncoder:
         switches = {
             name: _switch(value) for name, value in conversation.variables.items() if template.reads(name)
         }
-        rendered = _cached(
+        rendered = cached(
             self._renderers, (renderer, repr(switches)), lambda: self._renderer(template, switches)
         ).render(conversation, replies)
         if rendered:
@@ -106,7 +101,7 @@ class ChatEncoder:
             )
         return parts
 
-    def _renderer(self, template: Template, variables: dict[str, Any]) -> "Renderer":
+    def _renderer(self, template: Template, variables: dict[str, Any]) -> Renderer:
         try:
             return Renderer(self.tokenizer, self.options, template.given(variables))
         except ShardmillError as error:
@@ -132,121 +127,3 @@ def _switch(value: Any) -> Any:
         or (len(value) <= 20 and value.replace("-", "_").isidentifier())
     )
     return value if is_word else _FREE_TEXT
-
-
-def _cached(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
-    """Remembers a rejection too."""
-    if (value := cache.get(key)) is None:
-        try:
-            value = make()
-        except Rejected as rejection:
-            value = rejection.with_traceback(None)
-        if len(cache) >= 2_000:
-            cache.clear()
-        cache[key] = value
-    if isinstance(value, Rejected):
-        raise Rejected(*value.args)
-    return value
-
-
-class Renderer:
-    """One template with one set of variables, and all that was learned by probing it."""
-
-    def __init__(self, tokenizer: HuggingFaceTokenizer, options: Tokenizing, template: Template) -> None:
-        self.traits = traits = TemplateTraits(template)
-        self.grammar = Grammar(traits, tokenizer.marks, tokenizer.files.tokens.get("eos"))
-        self.rules = rules = mask_rules(tokenizer, traits, self.grammar)
-        reserved = [tokenizer.controls[end] for end in self.grammar.ends]
-        reserved += [header[0] for header in rules.headers + rules.before_replies]
-        # A template that splits replies at the tags must not find them in users' text, tokens or not.
-        tags = {THINK, END_THINK} - tokenizer.controls.keys() if traits.knows_tags else set()
-        plain = self.grammar.forgeable | tags
-        self._inlines, self._last_only = options.unsupported == "inline", options.train_on == "last"
-        self._escaping = Escaping(
-            Strings([*tokenizer.controls, *plain]),
-            Strings([*disallowed_controls(tokenizer, options.allow_tokens, reserved).strings, *plain]),
-        )
-        # What `inline` writes becomes tokens, but for tags at which the template would cut the reply.
-        hidden = Strings([THINK, END_THINK] if traits.knows_tags else [])
-        self._tags = hidden.escape(THINK), hidden.escape(END_THINK)
-        self._find_tokens = Strings({*tokenizer.template_tokens.strings} - {THINK, END_THINK}).pattern.findall
-        self._plans: dict[tuple[Any, ...], ReplyMap | Rejected] = {}
-
-    def render(self, given: Conversation, replies: int | None) -> Rendered | None:
-        given, replies = as_template_takes(given, self.traits), 1 if self._last_only else replies
-        conversation = self._escaping.apply(given)
-        if not self._inlines:
-            return self._render(conversation, replies, conversation is not given)
-        try:
-            rendered = self._render(inlined(conversation, self.traits.lacks, self._tags), replies, True)
-            lacks = {lack for lack, flag in _OMISSIONS.items() if rendered and flag in rendered.flags}
-            if not lacks:
-                return rendered
-        except Rejected as rejection:
-            if rejection.broken:
-                raise
-            lacks = {"tool_calls"}
-        # The template has a place for such things, but not as they stand in this conversation.
-        return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies, True)
-
-    def _render(
-        self, conversation: Conversation, replies: int | None, may_be_escaped: bool
-    ) -> Rendered | None:
-        plan, messages = self._plan(conversation), conversation.messages
-        first, last = _first_trained(messages, replies), len(messages) - 1
-        omitted = {"tools"} if plan.omits_tools else set()
-        adds_reasoning = False
-        for at, part, shown_when_last in plan.omitted:
-            if at >= first and "weight" not in messages[at]:
-                if shown_when_last and at < last:
-                    return None
-                if (at, part) == (last, "reasoning") and self.traits.reasons_in_tags:
-                    adds_reasoning = True
-                else:
-                    omitted.add("reasoning" if part == "reasoning" else "tool_calls")
-        flags = tuple(_OMISSIONS[lack] for lack in omitted) if omitted else ()
-        try:
-            text = self.traits.render(conversation) + self.grammar.closing(messages[-1])
-        except TemplateFailure as failure:
-            raise Rejected("template_error", str(failure)) from None
-        if (conversation.tools or conversation.variables) and not is_unicode(text):
-            raise Rejected("invalid_unicode", "a lone surrogate")
-        spans = self.grammar.spans(text)
-        if adds_reasoning and len(spans) == len(plan.owners):
-            reply = spans[plan.owners.index(last)]
-            text = with_reasoning(text, reply, messages[last]["reasoning_content"].strip())
-            spans = self.grammar.spans(text)
-        if len(spans) != len(plan.owners):
-            raise Rejected("replies_not_found", "the template's markup depends on this conversation's text")
-        if first or -1 in plan.owners or max(map(len, messages)) > 2:
-            owned = zip(spans, plan.owners, strict=True)
-            spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
-        if not spans:
-            raise Rejected("no_reply", broken=False)
-        escaped = may_be_escaped and NONCE in text.lower()
-        if escaped and len(self._find_tokens(unescape(text))) > len(self._find_tokens(text)):
-            flags += (SPELLS_CONTROL_TOKENS,)
-        return Rendered(text, spans, flags, escaped)
-
-    def _plan(self, conversation: Conversation) -> ReplyMap:
-        shape = [m["role"] if len(m) == 2 and m["content"] else _turn(m) for m in conversation.messages]
-        tools = bool(conversation.tools)
-
-        def prove() -> ReplyMap:
-            turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in shape)
-            return map_replies(turns, tools, self.traits, self.grammar)
-
-        return _cached(self._plans, (tools, *shape), prove)
-
-
-def _turn(message: Message) -> Turn:
-    content, calls = message["content"], len(message.get("tool_calls", ()))
-    has_content = bool(content.strip() if calls else content)
-    has_reasoning = bool(message.get("reasoning_content", "").strip())
-    return Turn(message["role"], has_content, has_reasoning, calls, IN_TAGS in message)
-
-
-def _first_trained(messages: list[Message], replies: int | None) -> int:
-    if replies is None:
-        return 0
-    return [at for at, message in enumerate(messages) if message["role"] == "assistant"][-replies]

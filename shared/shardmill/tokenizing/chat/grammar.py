@@ -72,6 +72,12 @@ class Grammar:
             spans.append((header.start(header.lastindex or 0), header.end(), at))
         return spans
 
+    def searched(self) -> set[str]:
+        """Each run of fixed text that `spans` looks for, under a template with no plain ends or results."""
+        headers = {header + prompted for header, prompted in self.headers.items()}
+        bare = {header.lstrip() for header in self.headers}
+        return {*headers, *bare, *self.ends, *self._not_replies, self._call_header}
+
     def _single(self) -> str:
         try:
             text = self._traits.single_exchange()

@@ -55,10 +55,15 @@ _DICT_NAMES = frozenset(dir(dict))
 _LOOP_NAMES = frozenset(("first", "last", "index", "index0", "length"))
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Gives the same answers sooner. Its look-ups would cost more than all the rest of a turn."""
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Its methods give Jinja's answers sooner. Jinja's look-ups would cost more than all the rest of a turn."""
 
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self.filters["tojson"] = _tojson
+        del self.filters["random"], self.globals["lipsum"]
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """The verdict depends on the type and the name alone."""
@@ -83,13 +88,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, **kwargs)
 
 
-def new_sandbox() -> ImmutableSandboxedEnvironment:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-    sandbox.filters["tojson"] = _tojson
-    del sandbox.filters["random"], sandbox.globals["lipsum"]
-    return sandbox
-
-
 class Template:
     def __init__(self, files: TokenizerFiles, source: str | None) -> None:
         if not source:
@@ -98,7 +96,7 @@ class Template:
                 "or on the lane set `template: none` to train on each prompt's completion, "
                 "or `kind: text` to train on all the turns as plain text."
             )
-        self.source, sandbox = source, new_sandbox()
+        self.source, sandbox = source, Sandbox()
         try:
             tree = sandbox.parse(source)
             self._names = {name.name for name in tree.find_all(nodes.Name)}
@@ -108,7 +106,7 @@ class Template:
             raise ShardmillError(
                 f"The chat template is not valid, at line {error.lineno}: {error.message}"
             ) from None
-        self._variables = {
+        self.variables = {
             **sandbox.globals,
             "raise_exception": _raise_exception,
             "strftime_now": TODAY.strftime,
@@ -122,7 +120,7 @@ class Template:
 
     def given(self, variables: dict[str, Any]) -> "Template":
         other = copy.copy(self)
-        other._variables = self._variables | variables
+        other.variables = self.variables | variables
         return other
 
     def render(
@@ -134,7 +132,7 @@ class Template:
     ) -> str:
         """With `prompt`, the text ends where a model would begin its reply. `own` are the record's variables."""
         variables = {
-            **self._variables,
+            **self.variables,
             **(own or {}),
             "messages": messages,
             "tools": tools,

@@ -2,6 +2,8 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
 
 from shardmill.base.errors import Rejected
 from shardmill.recipe.lane import Tokenizing
@@ -11,7 +13,7 @@ from shardmill.tokenizing.chat.masking import Rendered
 from shardmill.tokenizing.chat.parts import Outline
 from shardmill.tokenizing.chat.probing import REPLY, SYSTEM, TOOL_USE, USER, word
 from shardmill.tokenizing.text import is_unicode
-from shardmill.tokenizing.tokenizer import Tokenizer
+from shardmill.tokenizing.tokenizer import Encoded, Tokenizer
 
 
 class TemplatedEncoder(ChatEncoder):
@@ -26,6 +28,9 @@ class TemplatedEncoder(ChatEncoder):
         bos = tokenizer.files.tokens.get("bos", "")
         self._bos = bos if sample.startswith(bos) else ""
         self._asking, self._system_inside = self._user_markup()
+
+    def encode(self, inputs: Sequence[Any]) -> Encoded:
+        return self.encode_rendered(inputs)
 
     def render(self, given: str | Conversation, replies: int | None = None) -> Rendered:
         prompt, completion = ("", given) if isinstance(given, str) else _halves(given)

@@ -14,10 +14,10 @@ def variables_of(template: str) -> frozenset[str]:
     # Text lanes are spared loading Jinja.
     import jinja2.meta
 
-    from shardmill.tokenizing.chat.template import new_sandbox
+    from shardmill.tokenizing.chat.template import Sandbox
 
     try:
-        tree = new_sandbox().parse(template)
+        tree = Sandbox().parse(template)
         undeclared = jinja2.meta.find_undeclared_variables(tree)
     except jinja2.TemplateSyntaxError:
         return frozenset()
