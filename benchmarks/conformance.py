@@ -75,7 +75,9 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
     account = OpenPieceAccount()
     inputs = [entry_maker(job, account)(0, json.loads(json.dumps(record)))[1]]
     rendered: list[Any] = []
-    encoded = encoder.plain.encode(inputs, lambda rest: rendered.extend(rest) or encoder.encode_rendered(rest))
+    encoded = encoder.plain.encode(
+        inputs, lambda rest: rendered.extend(rest) or encoder.encode_rendered(rest)
+    )
     if encoded.rejected:
         return REFUSED if expected else INEXPRESSIBLE, encoded.rejected[0].reason
     if not expected:

@@ -120,7 +120,12 @@ def _needs_nothing(conversation: Conversation) -> bool:
     """Most conversations end with a reply and are only texts, with no reasoning or tags to deal with."""
     for message in conversation.messages:
         text = message["content"]
-        if len(message) > 2 or not text or text.isspace() or ("<" in text and ("</" in text or THINK in text)):
+        if (
+            len(message) > 2
+            or not text
+            or text.isspace()
+            or ("<" in text and ("</" in text or THINK in text))
+        ):
             return False
     return message["role"] == "assistant" and not conversation.tools
 

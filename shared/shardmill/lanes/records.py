@@ -84,10 +84,3 @@ def text_of(record: Any, field: str | None) -> str:
     if text is ABSENT:
         raise Rejected("missing_field", f"no `{field or 'text'}`")
     raise Rejected("not_text", f"`{field or 'text'}` holds {type(text).__name__}")
-
-
-def detect(*arguments: Any) -> Job:
-    """Until `piece.py` imports it from `detection.py`."""
-    from shardmill.lanes import detection
-
-    return detection.detect(*arguments)

@@ -77,7 +77,20 @@ SEAMS = {
     "open_control": "{% for m in messages %}<|start|>{{ m.role }}<|body|>{{ m.content }}"
     "{{ '<|end|>' if m.role == 'assistant' else 'end|>' }}{% endfor %}",
 }
-WORDS = [*"aaabbbZ.  \n", "ab", "\n\n", "assistant\n", "e\u0301", "水", "\x04", "%s", "{0}", '"', "&", "a b " * 12]
+WORDS = [
+    *"aaabbbZ.  \n",
+    "ab",
+    "\n\n",
+    "assistant\n",
+    "e\u0301",
+    "水",
+    "\x04",
+    "%s",
+    "{0}",
+    '"',
+    "&",
+    "a b " * 12,
+]
 MARKUP = ["<|im_end|>", "<|", "<", "＜s＞", "<think>", "</think>", "[/ASK]", "<table>", ""]
 
 
@@ -91,7 +104,9 @@ def chatml_with(written):
 
 def conversations(rng, count):
     def text():
-        return "".join(rng.choices(MARKUP if rng.random() < 0.03 else WORDS)[0] for _ in range(rng.randint(1, 3)))
+        return "".join(
+            rng.choices(MARKUP if rng.random() < 0.03 else WORDS)[0] for _ in range(rng.randint(1, 3))
+        )
 
     for _ in range(count):
         turns = [system(text())] if rng.random() < 0.3 else []

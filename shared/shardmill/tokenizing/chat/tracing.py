@@ -149,7 +149,11 @@ class _JudgeOperands(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.Compare) and len(node.ops) == 1:
             left = node.expr
-            if isinstance(left, nodes.Filter) and left.name == "length" and node.ops[0].expr == nodes.Const(0):
+            if (
+                isinstance(left, nodes.Filter)
+                and left.name == "length"
+                and node.ops[0].expr == nodes.Const(0)
+            ):
                 left.name = "_unjudged_length"  # against zero, all texts compare alike
             name = node.ops[0].op
             test = nodes.Test(node.expr, _TESTS.get(name, name), [node.ops[0].expr], [], None, None)
