@@ -50,7 +50,7 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
     key = digest(
         "shape-2", job.key, job.options.kind, [cut_key(file, reading) for file in files[:RECORDS_SEEN]]
     )
-    shape = store.note(key)
+    shape = store.memo(key)
     if shape is None:
         try:
             shape = _shape(job, files, reading, store)
@@ -58,7 +58,7 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
             for file in files:
                 forget_cut(file, reading, store)
             shape = _shape(job, files, reading, store)
-        store.put_note(key, shape)
+        store.put_memo(key, shape)
     holds, field, first_choice = shape
     columns = job.columns if first_choice is None else job.columns.but(first_choice=first_choice)
     return replace(job, holds=holds, field=field, columns=columns)
@@ -67,11 +67,11 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
 def _has_training_rows(files: Sequence[InputFile], reading: Reading, store: Store) -> bool:
     """Then a name such as `driving_test.csv` is no split's."""
     key = digest("training rows", cut_key(files[0], reading))
-    if (note := store.note(key)) is None:
+    if (memo := store.memo(key)) is None:
         records = first_records(files[:1], reading, store)[1]
         splits = {split_of_record(record, ()) for record in records if isinstance(record, dict)}
-        store.put_note(key, note := ["train" in splits])
-    return bool(note[0])
+        store.put_memo(key, memo := ["train" in splits])
+    return bool(memo[0])
 
 
 def _shape(

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
 from shardmill.lanes.records import Entry, text_of, value_at
@@ -137,7 +138,7 @@ def _answers_nothing(conversation: Conversation) -> bool:
     return any(message["role"] == "user" and not message["content"] for message in rest)
 
 
-_TAGGED_BLOCK = re.compile(r"^(<(\w+)>)(?=.*?(</\2>))", re.MULTILINE | re.DOTALL)
+_TAGGED_BLOCK = lazy_pattern(r"^(<(\w+)>)(?=.*?(</\2>))", re.MULTILINE | re.DOTALL)
 
 
 def control_tags(messages: Iterable[Message], tokenizer: Tokenizer) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from shardmill.base.display import listed
+from shardmill.base.patterns import lazy_pattern
 from shardmill.lanes.verdicts import verdict, verdict_kind
 from shardmill.tokenizing.chat.conversation import Conversation
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded, parsed
@@ -15,40 +16,40 @@ Counts = dict[str, list[int]]  # as `PieceAccount.unread`
 NameKind = Literal["mark", "metadata", "content", "verdict", "unknown"]
 
 # By a name's last word.
-_MARKS = re.compile(
+_MARKS = lazy_pattern(
     r"(id|identifier|ip|uuid|guid|uid|idx|index|url|uri|link|href|date|time|timestamp|datetime|ts|created|updated|at"
     r"|hash|sha\d*|md5|digest|signature|status|usage|logprob|model)s?"
 )
-_METADATA = re.compile(
+_METADATA = lazy_pattern(
     r"(source|dataset|subset|split|dump|domain|host|site|path|file|filename|name|author|creator|publisher|licen[cs]e"
     r"|lang|language|country|state|generator|version|type|kind|(sub)?categor(y|ie)|tag|topic|subject|keyword"
     r"|section|chapter|area|department|genre|task|level|difficulty|quality|reason|agent|length|count|size|score|rating|from|template|copyright)s?"
 )
 # By any of a name's words. However short, these are what a model was meant to see, or to be kept from.
-_CONTENT = re.compile(
+_CONTENT = lazy_pattern(
     r"(text|content|body|message|conversation|chat|dialog|dialogue|prompt|instruction|question|query|context|passage|history|system"
     r"|input|output|response|completion|answer|solution|reply|replie|chosen|rejected|choice|option|ending"
     r"|distractor|reasoning|thinking|thought|tool|function|hint|formula|equation|smile)s?"
 )
 # By a name's last word: what a reply is about, in any shape, and what else may be half of a pair's prompt.
-_GROUNDING = re.compile(
+_GROUNDING = lazy_pattern(
     r"(context|passage|paragraph|article|document|doc|evidence|schema|table|code|snippet|choice|option|attachment"
     r"|chunk|system)s?"
 )
-_ASKING = re.compile(
+_ASKING = lazy_pattern(
     r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?"
 )
 # By any of its words: what was written about the exchange, or is another version of it.
-_COMMENTARY = re.compile(
+_COMMENTARY = lazy_pattern(
     r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
     r"|rejected|reference|gold|truth|original|orig|raw|seed|translated|translation|en|english|answer|solution|output"
     r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge"
     r"|aliase|normalized)s?"
 )
 _CITED = ("references", "sources", "citations")  # what a reply rests on, if it cites them by number
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_WORDS = lazy_pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")
+_UNSPACED = lazy_pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")
 PROSE_WORDS, METADATA_WORDS, JUDGED_CHARACTERS, LONGEST_PARSED = 3, 9, 400, 10_000
 SENTENCE_WORDS = 7
 

@@ -9,6 +9,7 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.recipe.lane import Tokenizing
 
 # Has `role` and a string `content`. A reply may have `reasoning_content`, `tool_calls` (with mappings
@@ -18,13 +19,13 @@ Message = dict[str, Any]
 THINK, END_THINK = "<think>", "</think>"
 # On a reply that the template gets with its reasoning in its text: the opening tag, as it was written.
 IN_TAGS = "reasoning_opens_with"
-_OPENING_THOUGHTS = re.compile(rf"(?:\s*{THINK}.*?(?:{END_THINK}|\Z))+", re.DOTALL)
+_OPENING_THOUGHTS = lazy_pattern(rf"(?:\s*{THINK}.*?(?:{END_THINK}|\Z))+", re.DOTALL)
 # A reply that opens with reasoning may reason again. A block in backticks or in a sentence is an example.
-_CODE_OR_THOUGHT = re.compile(
+_CODE_OR_THOUGHT = lazy_pattern(
     rf"""(```.*?```|`[^`]*`)|(?<![ '"]){THINK}(?:(?!{THINK}).)*?{END_THINK}""", re.DOTALL
 )
 # A closing tag that is quoted, or that stands in a sentence like a word.
-_MENTIONED_END = re.compile(rf"""[`'"]{END_THINK}[`'"]|\w {END_THINK}(?: [a-z]|[.,;:)])""")
+_MENTIONED_END = lazy_pattern(rf"""[`'"]{END_THINK}[`'"]|\w {END_THINK}(?: [a-z]|[.,;:)])""")
 
 
 @dataclass(slots=True)

@@ -96,7 +96,7 @@ class Tracer(Sandbox):
         self._judge("defined" if isinstance(argument, str) else "items", obj, argument)
         return super().getitem(obj, argument)
 
-    def _judging(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _judging(self, name: str, function: Any) -> Callable[..., Any]:
         skipped = int(hasattr(function, "jinja_pass_arg"))  # the context or the environment comes first
 
         @functools.wraps(function)
@@ -159,7 +159,8 @@ class _JudgeOperands(NodeTransformer):
             test = nodes.Test(node.expr, _TESTS.get(name, name), [node.ops[0].expr], [], None, None)
             return nodes.Not(test) if name == "notin" else test
         if isinstance(node, nodes.Compare):
-            for operand in (node, *node.ops):
+            node.expr = _judged(node.expr, "read")
+            for operand in node.ops:
                 operand.expr = _judged(operand.expr, "read")
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_judged(each, "write") for each in node.nodes]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.recipe.source import Columns
 from shardmill.tokenizing.chat.conversation import Conversation, Message
 from shardmill.tokenizing.chat.shapes import (
@@ -60,7 +61,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
 }
 TEXT_FIELDS = ("text", "content", "document", "body")
 _NO_RIVAL = ("id", "type", "time", "tokens", "length", "score", "_ms")
-_PARTS_AS_JSON = re.compile(r"""\[\{"(text":|type": ?"text")|\{("role": ?"\w+", ?)?"parts":""")
+_PARTS_AS_JSON = lazy_pattern(r"""\[\{"(text":|type": ?"text")|\{("role": ?"\w+", ?)?"parts":""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +109,7 @@ class ConversationReader:
         self._cell_shapes = tuple(s for s in CELL_SHAPES if not (keeps_text and s is transcripts.from_cell))
         if columns.messages:
             self._cell_shapes += (lists.alternating,)
-        self._passed = variables_of(template) if template else frozenset()
+        self._template = template or ""
         self._variables = None if template is None else set(re.findall(r"\w+", template))
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
         self.leftovers: Leftovers = []
@@ -253,7 +254,9 @@ class ConversationReader:
             found["reasoning"] = ()
         places = {part: path for part, path in found.items() if path}
         shapes = tuple(shape for shape in ROW_SHAPES if all(part in places for part in shape.NEEDS))
-        passed = tuple(key for key in record if key in self._passed and (key,) not in places.values())
+        # A record that is no conversation is spared loading Jinja.
+        spare = (key for key in record if shapes and (key,) not in places.values())
+        passed = tuple(key for key in spare if self._template and key in variables_of(self._template))
         context = named_context
         if "prompt" in places and "prompt" not in self._named and "messages" not in places:
             taken = [path for part, path in places.items() if part != "options"]  # only a log's, beside turns

@@ -6,17 +6,18 @@ import string
 from typing import Any
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded, parsed
 from shardmill.tokenizing.chat.shapes.row import Row
 
 NUMBERED_ANSWER = "numbered_answer"
-_ABOUT = re.compile(
+_ABOUT = lazy_pattern(
     r"(sql_|db_|database_|table_|retrieved_)?(context|passage|paragraph|article|document|doc|schema|table)s?"
     r"|story|evidence|background"
 )
-_CHOICES = re.compile(r"(answer_)?(choices|options)")
-_ONE_CHOICE = re.compile(r"(?:(?:choice|option)[_ ]?|op)([a-h])|(?:choice|option)[_ ]?(\d)|([a-h])")
-_LABELLED = re.compile(r"\s*\(?[A-Ha-h]\s?[.):]")
+_CHOICES = lazy_pattern(r"(answer_)?(choices|options)")
+_ONE_CHOICE = lazy_pattern(r"(?:(?:choice|option)[_ ]?|op)([a-h])|(?:choice|option)[_ ]?(\d)|([a-h])")
+_LABELLED = lazy_pattern(r"\s*\(?[A-Ha-h]\s?[.):]")
 
 
 def context_columns(record: dict[Any, Any]) -> list[Any]:

@@ -1,13 +1,13 @@
 """Turns without an object for each: `[[speaker, text]]`, a list for each key, or texts that alternate."""
 
-import re
 from itertools import cycle
 
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded
 from shardmill.tokenizing.chat.shapes.turns import TurnReader
 
-_NAME = re.compile(r"(?!Hi$|Hello|Hey|Thanks|Yes|No$|Ok|Bye)[A-Z][a-z]*\d?")
+_NAME = lazy_pattern(r"(?!Hi$|Hello|Hey|Thanks|Yes|No$|Ok|Bye)[A-Z][a-z]*\d?")
 
 
 def from_cell(cell: Node, reader: TurnReader) -> list[Message] | None:

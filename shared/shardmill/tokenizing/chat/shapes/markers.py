@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.nodes import Node
 from shardmill.tokenizing.chat.shapes.turns import TurnReader, untrained
@@ -16,20 +17,20 @@ class Family(NamedTuple):
 
 
 _WHO = "(system|developer|user|human|assistant|model|tool|ipython)"
-_DEEPSEEK = Family("DeepSeek", re.compile("<｜(User|Assistant)｜>"))
+_DEEPSEEK = Family("DeepSeek", lazy_pattern("<｜(User|Assistant)｜>"))
 _FAMILIES = (
-    Family("ChatML", re.compile(rf"<\|im_start\|> ?{_WHO}(?:<\|im_sep\|>|\s)")),
+    Family("ChatML", lazy_pattern(rf"<\|im_start\|> ?{_WHO}(?:<\|im_sep\|>|\s)")),
     Family(
         "Llama 3",
-        re.compile(rf"<\|(?:start_header_id|header_start)\|>{_WHO}<\|(?:end_header_id|header_end)\|>"),
+        lazy_pattern(rf"<\|(?:start_header_id|header_start)\|>{_WHO}<\|(?:end_header_id|header_end)\|>"),
     ),
-    Family("Llama 2 or Mistral", re.compile(r"\[(/?INST|SYSTEM_PROMPT)\]")),
-    Family("Gemma", re.compile(rf"<start_of_turn>{_WHO}\s")),
-    Family("Zephyr, Phi or GLM", re.compile(r"<\|(system|user|prompter|assistant|observation)\|>")),
+    Family("Llama 2 or Mistral", lazy_pattern(r"\[(/?INST|SYSTEM_PROMPT)\]")),
+    Family("Gemma", lazy_pattern(rf"<start_of_turn>{_WHO}\s")),
+    Family("Zephyr, Phi or GLM", lazy_pattern(r"<\|(system|user|prompter|assistant|observation)\|>")),
     _DEEPSEEK,
-    Family("Granite", re.compile(rf"<\|start_of_role\|>{_WHO}<\|end_of_role\|>")),
-    Family("Command R", re.compile(r"<\|START_OF_TURN_TOKEN\|><\|(SYSTEM|USER|CHATBOT)_TOKEN\|>")),
-    Family("gpt-oss", re.compile(rf"<\|start\|>{_WHO}"), is_read=False),
+    Family("Granite", lazy_pattern(rf"<\|start_of_role\|>{_WHO}<\|end_of_role\|>")),
+    Family("Command R", lazy_pattern(r"<\|START_OF_TURN_TOKEN\|><\|(SYSTEM|USER|CHATBOT)_TOKEN\|>")),
+    Family("gpt-oss", lazy_pattern(rf"<\|start\|>{_WHO}"), is_read=False),
 )
 _ROLES = {"inst": "user", "/inst": "assistant", "system_prompt": "system"}
 _BOS = r"<s>|<bos>|<BOS_TOKEN>|<\|begin_of_text\|>|<\|startoftext\|>|<｜begin▁of▁sentence｜>|\[gMASK\]|<sop>"
@@ -37,11 +38,11 @@ _ENDS = (
     r"</s>|<eos>|<end_of_turn>|\[/SYSTEM_PROMPT\]|<｜end▁of▁sentence｜>"
     r"|<\|(?:im_end|eot_id|eom_id|eot|end|endoftext|end_of_text|END_OF_TURN_TOKEN)\|>"
 )
-_OPENING = re.compile(rf"(?:\s|{_BOS})*+")
-_MARKER = re.compile(rf"{_BOS}|{_ENDS}")
-_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)
+_OPENING = lazy_pattern(rf"(?:\s|{_BOS})*+")
+_MARKER = lazy_pattern(rf"{_BOS}|{_ENDS}")
+_SYSTEM = lazy_pattern(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)
 # These would be trained as characters, in a form that no other template has.
-_OWN_TOOLS = re.compile(r"\[(TOOL_CALLS|AVAILABLE_TOOLS)\]|<\|python_tag\|>|<｜tool▁calls▁begin｜>")
+_OWN_TOOLS = lazy_pattern(r"\[(TOOL_CALLS|AVAILABLE_TOOLS)\]|<\|python_tag\|>|<｜tool▁calls▁begin｜>")
 
 
 def family_of(text: Any) -> Family | None:

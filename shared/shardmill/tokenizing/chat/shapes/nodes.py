@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from shardmill.base.patterns import lazy_pattern
+
 # Each mapping that was opened: what goes before its keys' names, the keys not taken, and whether it is in a turn.
 Leftovers = list[tuple[str, dict[Any, Any], bool]]
 
@@ -108,7 +110,7 @@ def truth(value: Any) -> bool | None:
 
 _SPELLED = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # A string, to pass over it, or the gap where numpy prints no comma between two objects.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|["'].*)|\}\s+(?=\{)""", re.DOTALL)
+_STRING_OR_GAP = lazy_pattern(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|["'].*)|\}\s+(?=\{)""", re.DOTALL)
 
 
 def parsed(value: Any) -> Any:

@@ -1,9 +1,9 @@
 """A prompt and a response in columns of their own: Alpaca, question and answer, and Responses' `input` and `output`."""
 
-import re
 from typing import Any
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import markers, transcripts
 from shardmill.tokenizing.chat.shapes.context import context_columns, with_context
@@ -67,16 +67,16 @@ PAIRED = (
     *(("patient", "doctor"), ("student", "tutor"), ("user_prompt", "response")),
 )
 # So do these, if no other column is named like either side.
-ASKS = re.compile(
+ASKS = lazy_pattern(
     r"((user|human|customer)[_ ]?)?(question|prompt|query|input|instruction)([_ ]?text)?"
     r"|(user|human|customer)([_ ]?(message|text|utterance))?|message"
 )
-ANSWERS = re.compile(
+ANSWERS = lazy_pattern(
     r"((bot|chatbot|assistant|ai|agent|model|gpt|llm|expected|ideal|desired|target|gold|reference)[_ ]?)?"
     r"(response|reply|answer|output|completion|generation|generated)([_ ]?text)?"
     r"|(bot|assistant|ai|agent)[_ ]?(message|text|utterance)"
 )
-LIKE_A_SIDE = re.compile(r"question|prompt|query|input|instruction|response|reply|answer|output|completion")
+LIKE_A_SIDE = lazy_pattern(r"question|prompt|query|input|instruction|response|reply|answer|output|completion")
 NEEDS = ("prompt", "response")
 # A prompt that the recipe names is the whole prompt, so these are not looked for.
 BESIDE_PROMPT = ("context", "more_context", "question", "history")

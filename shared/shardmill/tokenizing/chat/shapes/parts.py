@@ -1,12 +1,12 @@
 """Reads a turn's content: a string, a number, or parts as OpenAI, Anthropic, Gemini and Bedrock write them."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.calls import (
     ARGUMENT_KEYS,
@@ -22,7 +22,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = ("text", "content", "value")
 _BESIDE_TEXT = ("thought", "thoughtsignature", "cache_control", "annotations")
 _MEDIA = ("image", "video", "audio", "file", "document")
-_MEDIA_KIND = re.compile(f"(^|[_-])({'|'.join(_MEDIA)})")
+_MEDIA_KIND = lazy_pattern(f"(^|[_-])({'|'.join(_MEDIA)})")
 _MEDIA_KEYS = (*_MEDIA, "inlinedata", "inline_data", "filedata", "file_data")
 
 

@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.nodes import Node
 from shardmill.tokenizing.chat.shapes.turns import TurnReader
 
-_OPENING = re.compile(r"\s*(### )?(System|Human|User|USER):")
+_OPENING = lazy_pattern(r"\s*(### )?(System|Human|User|USER):")
 _ROLES = {
     "system": "system",
     "human": "user",
