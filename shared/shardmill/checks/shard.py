@@ -38,7 +38,6 @@ def check_shard(
     comparison = sources and ShardComparison(sources, tokenizer, record.name, shard)
     try:
         for block in layout.read(folder, shard):
-            _require_order(block, shard)
             fingerprint.add(block)
             counts = [a + b for a, b in zip(counts, block.counts(len(counts)), strict=True)]
             findings += _check_block(tokenizer, record, shard, block, shard.start + slots)
@@ -56,15 +55,6 @@ def check_shard(
     report.counted = dict(zip(shard.lanes, counts, strict=True))
     report.compared = dict(comparison.compared) if comparison else {}
     return report
-
-
-def _require_order(block: Block, shard: ShardRecord) -> None:
-    edges = np.concatenate([[0], np.column_stack([block.starts, block.stops]).ravel(), [len(block.ids)]])
-    known = block.spans["lane"].max(initial=0) < len(shard.lanes)
-    if not known or (np.diff(edges) < 0).any() or (block.spans["length"] == 0).any():
-        raise Unreadable(
-            shard.files["documents"], "has spans that overlap, are empty or lie outside the shard"
-        )
 
 
 def _check_block(

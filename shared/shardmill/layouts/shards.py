@@ -116,7 +116,16 @@ def whole_block(folder: Path, shard: ShardRecord, ids: np.ndarray, mask: np.ndar
     spans, file = read_spans(folder, shard), shard.files["documents"]
     if (folder / file).stat().st_size != spans.nbytes:
         raise Unreadable(file, "is longer than the index says")
-    return Block(ids, mask, spans)
+    return with_valid_spans(Block(ids, mask, spans), shard)
+
+
+def with_valid_spans(block: Block, shard: ShardRecord) -> Block:
+    """Refuses spans that whoever reads the block could not rely on."""
+    edges = np.concatenate([[0], np.column_stack([block.starts, block.stops]).ravel(), [len(block.ids)]])
+    known = block.spans["lane"].max(initial=0) < len(shard.lanes)
+    if not known or (edges[1:] < edges[:-1]).any() or (block.spans["length"] == 0).any():
+        raise Unreadable(shard.files["documents"], "has spans that overlap, are empty or lie outside the shard")
+    return block
 
 
 def write_block(folder: Path, block: Block, chunks: Iterable[Any], lanes: int) -> ShardContents:

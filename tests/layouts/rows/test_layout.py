@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.rows.files import Grid
+from shardmill.layouts.rows.placement import Grid
 from shardmill.recipe.sets import RowsSpec
 from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED
 from tests.support import EOS, Project, byte_tokenizer, chats, hub_folder, snapshot, texts

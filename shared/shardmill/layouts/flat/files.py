@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from isal import isal_zlib
 
+from shardmill.layouts.shards import with_valid_spans
 from shardmill.base.digests import digest
 from shardmill.base.disk import writing_at
 from shardmill.base.store import Store
@@ -131,7 +132,8 @@ def read_shard(folder: Path, shard: ShardRecord, id_bytes: int) -> Iterator[Bloc
             size = int(group["length"].sum())
             group["start"] -= position
             ids = read("ids", position, size)
-            yield Block(ids, read("mask", position, size) if "mask" in shard.files else None, group)
+            mask = read("mask", position, size) if "mask" in shard.files else None
+            yield with_valid_spans(Block(ids, mask, group), shard)
             position += size
 
 

@@ -22,7 +22,7 @@ from shardmill.layouts.rows.checks import (
     shares_of,
 )
 from shardmill.layouts.rows.files import UNKNOWN, pad_id, read_shard
-from shardmill.layouts.rows.plan import RowsPlanner
+from shardmill.layouts.rows.plan import plan_rows
 from shardmill.layouts.shards import Block
 from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
 from shardmill.layouts.unindexed import check_shards
@@ -134,7 +134,7 @@ class Rows(Layout[RowsSpec]):
             }
 
     def plan(self, planning: Planning, selection: Selection, linkable: Mapping[str, Any]) -> Placed:
-        return RowsPlanner(self.name, self.spec, planning, selection).plan()
+        return plan_rows(self.name, self.spec, planning, selection)
 
     def details(self, record: SetRecord) -> dict[str, Any]:
         if not any(UNKNOWN in shard.figures for shard in record.shards):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
+from shardmill.layouts.rows.placement import Grid
 from shardmill.base.digests import digest, draw
 from shardmill.base.documents import bounds_of
 from shardmill.base.shuffling import uniform
@@ -18,54 +19,6 @@ from shardmill.release.index import ShardContents, ShardRecord, TokenizerRecord
 from shardmill.shard_formats import rows as rows_format
 from shardmill.shard_formats.checksums import BlockChecksums
 from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED
-
-
-@dataclass(frozen=True)
-class Grid:
-    rows: int
-    width: int
-    skip: int  # tokens of the first document that belong to earlier shards
-    begun: bool  # whether an earlier shard holds any of them
-    short_rows: float = 0
-    seed: int = 0
-    index: int = 0
-
-    @property
-    def slots(self) -> int:
-        return self.rows * self.width
-
-    def row_lengths(self) -> np.ndarray:
-        """Each row's tokens. The draws depend only on the seed, the shard's index and the row's number."""
-        if not self.short_rows:
-            return np.full(self.rows, self.width)
-        rows = np.arange(self.rows)
-        short = uniform(draw(self.seed, "short row", self.index), rows) < self.short_rows
-        lengths = 1 + uniform(draw(self.seed, "short length", self.index), rows) * (self.width - 1)
-        return np.where(short, np.minimum(lengths.astype(np.int64), self.width - 1), self.width)
-
-    def holes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The start and stop of each short row's padding."""
-        filled = self.row_lengths()
-        short = np.flatnonzero(filled < self.width)
-        return short * self.width + filled[short], (short + 1) * self.width
-
-    def spans(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The spans of documents that cover the grid, and each span's position among those documents."""
-        bounds, filled = bounds_of(lengths) - self.skip, self.row_lengths()
-        edges = np.sort(np.concatenate([bounds.clip(0, self.slots), *self.holes()]), kind="stable")
-        edges = edges[np.diff(edges, prepend=-1) > 0]
-        kept = edges[:-1] % self.width < filled[edges[:-1] // self.width]
-        starts, stops = edges[:-1][kept], edges[1:][kept]
-        owners = np.searchsorted(bounds, starts, "right") - 1
-        first = np.diff(owners, prepend=0 if self.begun else -1) > 0
-        spans = np.zeros(len(starts), SPAN)
-        spans["start"], spans["length"] = starts, stops - starts
-        spans["flags"] = (
-            CONTINUED * ~first
-            | HEADLESS * (first & (starts > bounds[owners]))
-            | UNFINISHED * (stops < bounds[owners + 1])
-        )
-        return spans, owners
 
 
 VERSION = 2

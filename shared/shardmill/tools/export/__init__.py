@@ -23,7 +23,7 @@ from shardmill.recipe.publish import is_url
 from shardmill.release.index import INDEX_FILE, TOKENIZER_FOLDER, Located, SetRecord, locate_release
 from shardmill.release.manifest import release_digest
 from shardmill.release.recipe import ResolvedRecipe
-from shardmill.tools.export.privacy import public_digest, public_notes, refuse_removed
+from shardmill.tools.export.privacy import exported_lanes, public_digest, public_notes, refuse_removed, withheld_notes
 from shardmill.tools.export.streams import Mixing, SetStreams
 from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported, LaneShare
 from shardmill.tools.export.target import staging
@@ -77,15 +77,8 @@ def export_release(
             shutil.copytree(release.root / TOKENIZER_FOLDER, staged / TOKENIZER_FOLDER)
             tokenizer = tokenizer.but(name=tokenizer_name or _loadable_name(release, target))
         kind.check(tokenizer)
-        lanes = {
-            name: exported_lanes(release.index.sets[name], include_withheld, progress)
-            for name in release.sets
-        }
+        lanes = exported_lanes(release, include_withheld, progress)
         sources = [SetStreams(release, name, own, tokenizer) for name, own in lanes.items() if own]
-        if not sources:
-            raise ShardmillError(
-                "Every lane is withheld, so there is nothing to export. See `--include-withheld`."
-            )
         for source in sources:
             _check_chats(source, kind, train_on_prompts, split_at_eos)
         streams, seed_used = list[Exported](), None
@@ -155,17 +148,6 @@ def _loadable_name(release: Located, target: Path | str) -> str:
     return os.path.join(os.path.realpath(target), TOKENIZER_FOLDER)
 
 
-def exported_lanes(record: SetRecord, include_withheld: bool, progress: Progress) -> list[str]:
-    """What is left out is said here only, since the export must not tell of it."""
-    lanes = []
-    for name, lane in record.lanes.items():
-        if lane.withheld and (lane.absent or not include_withheld):
-            progress.say(f"The withheld lane `{name}` of `{record.name}` is left out ({lane.withheld}).")
-        else:
-            lanes.append(name)
-    return lanes
-
-
 def _check_chats(source: SetStreams, kind: type[Writer], train_on_prompts: bool, split_at_eos: bool) -> None:
     faults = []
     if not (kind.reads_masks or train_on_prompts) and (lanes := source.lanes_with_prompts()):
@@ -206,13 +188,14 @@ def _write(
             by_lane.update(dict(zip(each.names, sums, strict=True)))
             yield each
 
-    with contextlib.closing(kind(folder / stream.set, stream)) as writer:
+    writer = kind(folder / stream.set, stream)
+    with writer.open_files:
         for sequences in writer.adapt(counted()):
             writer.add(sequences)
             count += len(sequences.lengths) - sequences.continues
             tokens += len(sequences.ids)
             trained += len(sequences.ids) if sequences.mask is None else int(np.count_nonzero(sequences.mask))
-        files = tuple(path.relative_to(folder).as_posix() for path in writer.finish())
+        writer.finish()
     has = record.totals(stream.split)
     return Exported(
         set=stream.set,
@@ -222,7 +205,7 @@ def _write(
         sequences=count,
         tokens=tokens,
         trained_tokens=trained,
-        files=files,
+        files=tuple(path.relative_to(folder).as_posix() for path in writer.paths),
         lanes={
             lane: LaneShare(tokens=n, epochs=round(n / has[lane].tokens, 6)) for lane, n in (+by_lane).items()
         },
@@ -231,9 +214,7 @@ def _write(
 
 def _notes(record: SetRecord, streams: list[Exported], kind: type[Writer]) -> Iterator[str]:
     lanes = {lane: share for each in streams if each.split == "train" for lane, share in each.lanes.items()}
-    for name in lanes:
-        if reason := record.lanes[name].withheld:
-            yield f"The withheld lane `{name}` of `{record.name}` is in this export ({reason})."
+    yield from withheld_notes({record.name: record}, ((record.name, lane) for lane in lanes))
     if kind.mixed and all(each.split == "train" for each in streams):
         yield (
             f"`{record.name}` has no validation split. Give the trainer another validation file, or build with "

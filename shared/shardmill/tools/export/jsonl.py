@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import orjson
 
+from shardmill.reader.contents import groups
 from shardmill.base.digests import file_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
@@ -23,7 +24,7 @@ from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import collector_paused, jobs_of
-from shardmill.layouts.shards import Unreadable, read_array
+from shardmill.layouts.shards import Unreadable, read_spans
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import SetRecord
 from shardmill.release.manifest import read_manifest
@@ -32,8 +33,8 @@ from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import cut_file, read_piece
 from shardmill.tokenizing.chat.shapes.nodes import folded
-from shardmill.tools.export import exported_lanes, located, naming_damage
-from shardmill.tools.export.privacy import public_digest
+from shardmill.tools.export import located, naming_damage
+from shardmill.tools.export.privacy import exported_lanes, public_digest, withheld_notes
 from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported
 from shardmill.tools.export.target import staging
 
@@ -55,20 +56,14 @@ def export_records(
             raise ShardmillError(cause)
         release = located(context.release)
         sets = release.index.sets
-        lanes = [
-            (name, lane) for name in sets for lane in exported_lanes(sets[name], include_withheld, progress)
-        ]
-        if not lanes:
-            raise ShardmillError(
-                "Every lane is withheld, so there is nothing to export. See `--include-withheld`."
-            )
+        lanes = exported_lanes(release, include_withheld, progress)
         with (
             staging(target, release.root, progress) as staged,
             contextlib.closing(settings.open_workers()) as workers,
             _without_locked_flag(),
         ):
             inputs, streams = context.inputs(), list[Exported]()
-            for name, lane in lanes:
+            for name, lane in ((name, lane) for name, own in lanes.items() for lane in own):
                 progress.stage(f"Exporting {name}/{lane}")
                 rows = _rows_in_shards(release.root, sets[name], lane)
                 pieces = in_order(workers, _lines, _tasks(inputs, recipe.target(lane), rows))
@@ -79,7 +74,7 @@ def export_records(
                 release=public_digest(release),
                 tokenizer=release.index.tokenizer,
                 streams=tuple(streams),
-                warnings=tuple(_notes(sets, streams)),
+                warnings=tuple(withheld_notes(sets, dict.fromkeys((each.set, each.name) for each in streams))),
             )
             (staged / EXPORT_FILE).write_bytes(export.to_json())
     return export
@@ -102,14 +97,10 @@ def _rows_in_shards(folder: Path, record: SetRecord, lane: str) -> Rows:
         if not (folder / name).is_file() or file_sha256(folder / name) != listed.get(name):
             raise Unreadable(name, "differs from the manifest")
     for shard in shards:
-        spans = read_array(
-            folder, shard.files["documents"], SPAN, shard.first_span, shard.spans, "token_counts"
-        )
+        spans = read_spans(folder, shard)
         spans = spans[spans["lane"] == shard.lanes.index(lane)]
-        places = spans["file"].astype(np.int64) << 32 | spans["piece"]
-        order = np.argsort(places, kind="stable")
-        pieces, starts = np.unique(places[order], return_index=True)
-        for place, rows in zip(pieces.tolist(), np.split(spans["row"][order], starts[1:]), strict=False):
+        for place, at in groups(spans["file"].astype(np.int64) << 32 | spans["piece"]):
+            rows = spans["row"][at]
             own = found.setdefault(divmod(place, 1 << 32), {})
             own[shard.split] = np.union1d(own.get(shard.split, rows[:0]), rows)
     return found
@@ -248,9 +239,3 @@ def _write(
         for split, count in counts.items()
         if count
     ]
-
-
-def _notes(sets: dict[str, SetRecord], streams: list[Exported]) -> Iterator[str]:
-    for name, lane in dict.fromkeys((stream.set, stream.name) for stream in streams):
-        if reason := sets[name].lanes[lane].withheld:
-            yield f"The withheld lane `{lane}` of `{name}` is in this export ({reason})."

@@ -32,7 +32,6 @@ class LlmcWriter(Writer):
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
-        self._paths: list[Path] = []
         self._file: BinaryIO | None = None
         self._room = 0
 
@@ -77,41 +76,35 @@ class LlmcWriter(Writer):
             self._file.write((part := ids[: self._room]).data)
             ids, self._room = ids[len(part) :], self._room - len(part)
 
-    def finish(self) -> list[Path]:
-        self.close()
+    def finish(self) -> None:
+        self.open_files.close()
         # The loaders need a whole step's tokens in every file, so a short last one joins the one before it.
-        if len(self._paths) > 1 and self._room > FILE_TOKENS // 2:
-            last = self._paths.pop()
-            with last.open("rb") as rest, self._paths[-1].open("ab") as file:
+        if len(self.paths) > 1 and self._room > FILE_TOKENS // 2:
+            last = self.paths.pop()
+            with last.open("rb") as rest, self.paths[-1].open("ab") as file:
                 rest.seek(HEADER_BYTES)
                 shutil.copyfileobj(rest, file)
             last.unlink()
-        if len(self._paths) == 1 and self.stream.split == "train":
+        if len(self.paths) == 1 and self.stream.split == "train":
             self._halve()
         size = self.stream.dtype.itemsize
-        for path in self._paths:
+        for path in self.paths:
             header = [*MAGIC_AND_VERSION[size], (path.stat().st_size - HEADER_BYTES) // size]
             with path.open("r+b") as file:
                 file.write(np.array(header, "<i4").data)
-        return self._paths
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
 
     def _next_file(self) -> BinaryIO:
-        self.close()
+        self.open_files.close()
         split, first = ("train", 1) if self.stream.split == "train" else ("val", 0)
-        self._paths.append(self.path(f"{self.stream.set}_{split}_{first + len(self._paths):06}.bin"))
-        file = self._paths[-1].open("wb")
+        file = self.open(f"{self.stream.set}_{split}_{first + len(self.paths):06}.bin")
         file.write(bytes(HEADER_BYTES))
         return file
 
     def _halve(self) -> None:
         """modded-nanogpt opens the next training file ahead, and fails if there is none to begin with."""
         dtype = self.stream.dtype
-        with self._paths[0].open("r+b") as first, self._next_file() as second:
-            half = (self._paths[0].stat().st_size - HEADER_BYTES) // dtype.itemsize // 2
+        with self.paths[0].open("r+b") as first, self._next_file() as second:
+            half = (self.paths[0].stat().st_size - HEADER_BYTES) // dtype.itemsize // 2
             first.seek(HEADER_BYTES + half * dtype.itemsize)
             near = np.frombuffer(first.read(min(half // 2, SEARCHED_TOKENS) * dtype.itemsize), dtype)
             ends = np.flatnonzero(near == self.stream.tokenizer.special.get("eos", -1))

@@ -23,9 +23,9 @@ LONGEST = 1 << 31
 class _Dataset:
     """After its header, the index has int32 lengths, int64 byte offsets and int64 document boundaries."""
 
-    def __init__(self, prefix: str, dtype: str) -> None:
-        self.paths, self._dtype, self._count = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")], dtype, 0
-        self._values, self._index = (path.open("wb") for path in self.paths)
+    def __init__(self, writer: Writer, prefix: str, dtype: str) -> None:
+        self._values, self._index = writer.open(f"{prefix}.bin"), writer.open(f"{prefix}.idx")
+        self._dtype, self._count = dtype, 0
         self._index.seek(HEADER.size)
         self._last = 0
 
@@ -43,7 +43,7 @@ class _Dataset:
         self._index.flush()
         offset = 0
         for first, stop in _stretches(self._count):
-            lengths = np.fromfile(self.paths[1], "<i4", stop - first, offset=HEADER.size + 4 * first)
+            lengths = np.fromfile(self._index.name, "<i4", stop - first, offset=HEADER.size + 4 * first)
             sizes = lengths.astype("<i8") * np.dtype(self._dtype).itemsize
             self._index.write((offset + np.cumsum(sizes) - sizes).astype("<i8").data)
             offset += int(sizes.sum())
@@ -51,11 +51,6 @@ class _Dataset:
             self._index.write(np.arange(first, stop, dtype="<i8").data)
         self._index.seek(0)
         self._index.write(HEADER.pack(MAGIC, VERSION, TYPE_CODES[self._dtype], self._count, self._count + 1))
-        self.close()
-
-    def close(self) -> None:
-        self._values.close()
-        self._index.close()
 
 
 def _stretches(count: int) -> Iterator[tuple[int, int]]:
@@ -67,10 +62,10 @@ class MegatronWriter(Writer):
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
-        prefix = self.path(f"{stream.split}/{stream.name}")
-        self._datasets = [_Dataset(str(prefix), "<u2" if stream.dtype.itemsize == 2 else "<i4")]
+        prefix = f"{stream.split}/{stream.name}"
+        self._datasets = [_Dataset(self, prefix, "<u2" if stream.dtype.itemsize == 2 else "<i4")]
         if stream.masked:
-            self._datasets.append(_Dataset(f"{prefix}.mask", "u1"))
+            self._datasets.append(_Dataset(self, f"{prefix}.mask", "u1"))
 
     @staticmethod
     def notes(tokenizer: TokenizerRecord, streams: list[Exported]) -> Iterator[str]:
@@ -87,11 +82,6 @@ class MegatronWriter(Writer):
         if sequences.mask is not None:
             self._datasets[1].add(sequences.mask, sequences)
 
-    def finish(self) -> list[Path]:
+    def finish(self) -> None:
         for dataset in self._datasets:
             dataset.finish()
-        return [path for dataset in self._datasets for path in dataset.paths]
-
-    def close(self) -> None:
-        for dataset in self._datasets:
-            dataset.close()

@@ -17,8 +17,7 @@ class NanoGptWriter(Writer):
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
-        self._path = self.path("train.bin" if stream.split == "train" else "val.bin")
-        self._file = self._path.open("wb")
+        self._file = self.open("train.bin" if stream.split == "train" else "val.bin")
 
     @staticmethod
     def check(tokenizer: TokenizerRecord) -> None:
@@ -32,14 +31,8 @@ class NanoGptWriter(Writer):
     def add(self, sequences: Sequences) -> None:
         self._file.write(np.ascontiguousarray(sequences.ids, "<u2").data)
 
-    def finish(self) -> list[Path]:
-        self.close()
+    def finish(self) -> None:
         size = self.stream.tokenizer.vocab_size
-        if self.stream.split != "train" or size <= ASSUMED_VOCABULARY:
-            return [self._path]
         # Only where it is needed, since nanoGPT's sample.py takes this file to mean a model of characters.
-        self.path("meta.pkl").write_bytes(pickle.dumps({"vocab_size": size}, protocol=4))
-        return [self._path, self.path("meta.pkl")]
-
-    def close(self) -> None:
-        self._file.close()
+        if self.stream.split == "train" and size > ASSUMED_VOCABULARY:
+            self.open("meta.pkl").write(pickle.dumps({"vocab_size": size}, protocol=4))

@@ -20,7 +20,7 @@ class NanotronWriter(Writer):
         super().__init__(folder, stream)
         self._name, self._tokens = f"{stream.split}/{stream.name}/{stream.name}.ds", 0
         endings = ["", ".index", *[".loss"] * stream.masked]
-        self._files = {ending: self.path(self._name + ending).open("wb") for ending in endings}
+        self._files = {ending: self.open(self._name + ending) for ending in endings}
 
     @staticmethod
     def check(tokenizer: TokenizerRecord) -> None:
@@ -46,12 +46,6 @@ class NanotronWriter(Writer):
             self._files[".loss"].write(np.ascontiguousarray(sequences.mask, "u1").data)
         self._tokens += len(sequences.ids)
 
-    def finish(self) -> list[Path]:
-        self.close()
+    def finish(self) -> None:
         metadata = f"{self.stream.tokenizer.name}|{self.stream.dtype.itemsize}\n{self._tokens}"
-        self.path(f"{self._name}.metadata").write_text(metadata, "utf-8")
-        return [self.path(self._name + ending) for ending in (*self._files, ".metadata")]
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+        self.open(f"{self._name}.metadata").write(metadata.encode())

@@ -39,7 +39,6 @@ class ParquetWriter(Writer):
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         super().__init__(folder, stream)
-        self._paths: list[Path] = []
         self._file: pq.ParquetWriter | None = None
         self._group: list[pa.RecordBatch] = []
         self._in_group = self._in_file = 0
@@ -88,33 +87,24 @@ class ParquetWriter(Writer):
         if self._in_group >= GROUP_TOKENS:
             self._write_group()
 
-    def finish(self) -> list[Path]:
+    def finish(self) -> None:
         if self._group:
             self._write_group()
-        self.close()
-        return self._paths
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file, self._in_file = None, 0
 
     def _write_group(self) -> None:
-        if not self._file:
-            self._paths.append(
-                self.path(f"{self.stream.split}/{self.stream.name}-{len(self._paths):05}.parquet")
-            )
+        if not self._file or self._in_file >= FILE_TOKENS:
+            self.open_files.close()
             self._file = pq.ParquetWriter(
-                self._paths[-1],
+                self.path(f"{self.stream.split}/{self.stream.name}-{len(self.paths):05}.parquet"),
                 SCHEMA,
                 compression="zstd",
                 use_dictionary=["lane", "attention_mask.list.element"],
                 write_statistics=["lane"],
             )
+            self.open_files.enter_context(self._file)
+            self._in_file = 0
         self._file.write_table(pa.Table.from_batches(self._group))
         self._group, self._in_file, self._in_group = [], self._in_file + self._in_group, 0
-        if self._in_file >= FILE_TOKENS:
-            self.close()
 
 
 def _joined(first: Sequences, rest: Sequences) -> Sequences:

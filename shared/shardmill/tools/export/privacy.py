@@ -1,15 +1,16 @@
 """Keeps removed records out of an export, and all word of withheld lanes and held-out texts out of its summary."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from shardmill.base.progress import Progress
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.building.history import lacks_removed
 from shardmill.building.kept import History, history_folder
 from shardmill.building.removal_list import COPY_FILE, ListCopy
 from shardmill.filters.removals import Removals
-from shardmill.release.index import Located
+from shardmill.release.index import Located, SetRecord
 from shardmill.release.manifest import release_digest
 from shardmill.release.public import is_public_recipe, lanes_of, public_index
 from shardmill.release.recipe import ResolvedRecipe
@@ -23,6 +24,27 @@ def refuse_removed(root: Path) -> None:
             raise ShardmillError(
                 "Records were removed after this release was built, so it may still hold them. Build again."
             )
+
+
+def exported_lanes(release: Located, include_withheld: bool, progress: Progress) -> dict[str, list[str]]:
+    """By set. What is left out is said here only, since the export must not tell of it."""
+    lanes: dict[str, list[str]] = {name: [] for name in release.sets}
+    for name, own in lanes.items():
+        for lane, entry in release.index.sets[name].lanes.items():
+            if entry.withheld and (entry.absent or not include_withheld):
+                progress.say(f"The withheld lane `{lane}` of `{name}` is left out ({entry.withheld}).")
+            else:
+                own.append(lane)
+    if not any(lanes.values()):
+        raise ShardmillError("Every lane is withheld, so there is nothing to export. See `--include-withheld`.")
+    return lanes
+
+
+def withheld_notes(sets: Mapping[str, SetRecord], exported: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """`exported` are sets and lanes."""
+    for name, lane in exported:
+        if reason := sets[name].lanes[lane].withheld:
+            yield f"The withheld lane `{lane}` of `{name}` is in this export ({reason})."
 
 
 def public_digest(release: Located) -> str | None:

@@ -161,9 +161,7 @@ class SetStreams:
         for shard in shards:
             for first in range(0, shard.spans, SPANS_READ):
                 file, count = shard.files["documents"], min(SPANS_READ, shard.spans - first)
-                spans = read_array(
-                    self._release.root, file, SPAN, shard.first_span + first, count, "token_counts"
-                )
+                spans = read_array(self._release.root, file, SPAN, shard.first_span + first, count)
                 yield marker.mark(shard, spans[self._kept(shard, spans)])
 
     def _read(self, shards: list[ShardRecord]) -> Iterator[tuple[Sequences, np.ndarray]]:
@@ -173,12 +171,6 @@ class SetStreams:
             fingerprint = Fingerprint()
             for block in self._layout.read(self._release.root, shard):
                 fingerprint.add(block)
-                if (block.starts < np.append(0, block.stops[:-1])).any() or (
-                    block.stops > len(block.ids)
-                ).any():
-                    raise Unreadable(
-                        shard.files["documents"], "has spans that overlap or lie outside the shard"
-                    )
                 if (kept := self._kept(shard, block.spans)).any():
                     spans = marker.mark(shard, block.spans[kept])
                     yield _without_padding(block, kept, spans["lane"], names), spans

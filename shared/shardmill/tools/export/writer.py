@@ -1,8 +1,9 @@
 """What an export format must provide."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,8 @@ class Writer:
 
     def __init__(self, folder: Path, stream: Stream) -> None:
         self.folder, self.stream = folder, stream
+        self.paths: list[Path] = []  # of the files that it has made
+        self.open_files = contextlib.ExitStack()  # closed after `finish`, or after an error
 
     @staticmethod
     def check(tokenizer: TokenizerRecord) -> None:
@@ -67,17 +70,16 @@ class Writer:
         yield from documents
 
     def path(self, name: str) -> Path:
-        """Makes the folder that it is in."""
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return self.folder / name
+        """Where a new file goes. Its folder is made."""
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        self.paths.append(path)
+        return path
+
+    def open(self, name: str) -> BinaryIO:
+        return self.open_files.enter_context(self.path(name).open("wb"))
 
     def add(self, sequences: Sequences) -> None:
         raise NotImplementedError
 
-    def finish(self) -> list[Path]:
-        """Completes the files, and lists them."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Frees what is open, whether or not the files are complete."""
-        raise NotImplementedError
+    def finish(self) -> None:
+        """Completes the files."""
