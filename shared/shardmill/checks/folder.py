@@ -13,12 +13,12 @@ from shardmill.base.workers import Workers
 from shardmill.checks.hashes import Hashing, refuse_escapes
 from shardmill.checks.release import check_release
 from shardmill.layouts import LAYOUTS
-from shardmill.reader.files import LARGEST_JSON
 from shardmill.reader.opening import layouts_in
 from shardmill.release.findings import Finding, Verdict
 from shardmill.release.index import INDEX_FILE, locate_release
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, files_in, read_manifest, release_digest
 from shardmill.shard_formats import flat
+from shardmill.shard_formats.release import LARGEST_JSON
 
 
 @dataclass(frozen=True)

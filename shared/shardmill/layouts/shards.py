@@ -18,9 +18,9 @@ from shardmill.base.digests import digest, file_sha256
 from shardmill.base.disk import scratch_name, writing_at
 from shardmill.base.documents import sums_of
 from shardmill.base.errors import ShardmillError
+from shardmill.base.mapping import mapped_file
 from shardmill.base.models import Stored
 from shardmill.base.store import Store
-from shardmill.reader.files import mapped_file
 from shardmill.release.index import Counts, ShardContents, ShardRecord, Split
 from shardmill.shard_formats import Malformed
 from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED  # noqa: F401
@@ -124,7 +124,9 @@ def with_valid_spans(block: Block, shard: ShardRecord) -> Block:
     edges = np.concatenate([[0], np.column_stack([block.starts, block.stops]).ravel(), [len(block.ids)]])
     known = block.spans["lane"].max(initial=0) < len(shard.lanes)
     if not known or (edges[1:] < edges[:-1]).any() or (block.spans["length"] == 0).any():
-        raise Unreadable(shard.files["documents"], "has spans that overlap, are empty or lie outside the shard")
+        raise Unreadable(
+            shard.files["documents"], "has spans that overlap, are empty or lie outside the shard"
+        )
     return block
 
 

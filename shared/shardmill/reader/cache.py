@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.files import mapped
+from shardmill.base.mapping import mapped
 
 DEFAULT_LIMIT = 20 << 30
 _NAME = re.compile(r"[0-9a-f]{32,}\.(\d+)(\.partial)?")

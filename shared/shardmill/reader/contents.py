@@ -15,9 +15,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from shardmill.base.numbers import MISSHAPEN
-from shardmill.reader.files import LOCK_FILE, Part, Storage, digest_of
+from shardmill.reader.files import Part, Storage, digest_of
 from shardmill.shard_formats import Malformed
 from shardmill.shard_formats.checksums import BLOCK_SLOTS, block_table
+from shardmill.shard_formats.release import LOCK_FILE
 from shardmill.shard_formats.spans import SPAN
 
 LOADED = 4096  # blocks

@@ -1,59 +1,27 @@
 """A set's files as they were when it was opened, and checked as they are read."""
 
-import ctypes
 import hashlib
 import json
-import mmap
 import os
 import re
 import stat
-import weakref
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.mapping import mapped
 from shardmill.base.numbers import MISSHAPEN, natural, weight_of, whole_number  # noqa: F401
+from shardmill.shard_formats.release import LARGEST_JSON, LOCK_FILE, MANIFEST_FILE  # noqa: F401
 
-INDEX_FILE, LOCK_FILE, MANIFEST_FILE = "shardmill.json", "shardmill.lock", "MANIFEST.sha256"
 KEPT = 8192  # Linux gives a process 65,530 maps
 RECENT = 64
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
-_libc.mmap.restype = ctypes.c_void_p
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def mapped(descriptor: int, size: int) -> memoryview:
-    """`mmap.mmap` would hold a descriptor for each file, and a process often gets only 1,024 of those."""
-    if not size:
-        return memoryview(b"")
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    # Every view refers to `memory`. At exit, another thread may still be reading one.
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return memoryview(memory).cast("B").toreadonly()
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
     """Leaves out ctime, which moves when a build links an unchanged shard into the next release."""
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def mapped_file(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return mapped(file.fileno(), os.fstat(file.fileno()).st_size)
 
 
 class Part(NamedTuple):
@@ -191,9 +159,6 @@ class Files(Storage):
             raise self.replaced() from None
         except OSError as error:
             raise self.damaged(name, f"cannot be read: {error.strerror}") from None
-
-
-LARGEST_JSON = 1 << 30
 
 
 def read_json(path: Path) -> Any:

@@ -12,11 +12,11 @@ from typing import Any
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import MISSHAPEN, natural
-from shardmill.reader.files import INDEX_FILE, LARGEST_JSON, LOCK_FILE, MANIFEST_FILE, Files, Storage
+from shardmill.reader.files import Files, Storage
 from shardmill.reader.layouts import LAYOUTS, Layout
 from shardmill.shard_formats import Malformed
+from shardmill.shard_formats.release import FORMAT, INDEX_FILE, LARGEST_JSON, LOCK_FILE, MANIFEST_FILE
 
-FORMAT = 3  # the index's
 SAMPLED_BYTES = 1 << 16
 TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer/tokenizer.model")
 ATTEMPTS, PAUSE = 50, 0.02  # seconds

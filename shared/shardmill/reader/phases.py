@@ -38,7 +38,7 @@ class Phase(NamedTuple):
     skipped: int = 0
     done: int = 0  # the stage's epochs before it. What an earlier stage left is epoch -1
     into: int = 0  # the draws of the epoch that is under way
-    earlier: str = ""  # set if it has the order of `earlier_states.py`
+    earlier: str = ""  # set if it has the order of `migrate/reader_state.py`
 
     @property
     def global_size(self) -> int:

@@ -13,9 +13,10 @@ from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.mapping import mapped
 from shardmill.base.numbers import MISSHAPEN, natural
 from shardmill.reader.cache import Cache
-from shardmill.reader.files import INDEX_FILE, MANIFEST_FILE, Part, Storage, mapped, refuse_outside
+from shardmill.reader.files import Part, Storage, refuse_outside
 from shardmill.reader.transports import (
     ATTEMPTS,
     Absent,
@@ -28,6 +29,7 @@ from shardmill.reader.transports import (
     shown_url,
     with_retries,
 )
+from shardmill.shard_formats.release import INDEX_FILE, MANIFEST_FILE
 
 POINTER_FILE, LOG, OBJECTS = "shardmill-release.json", "shardmill-log", "shardmill-objects"
 LOG_FORMAT = 3

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.reader import earlier_states
+from shardmill.migrate import reader_state
 from shardmill.reader.contents import groups
 from shardmill.reader.order import ranks_by_stream
 from shardmill.reader.phases import DRAWS, Cursor, Phase, Place
@@ -48,7 +48,7 @@ class Schedule:
                     place = (
                         place_of(pool, phase, lane) if share.carried else self._places.get(pool.name, Place())
                     )
-                    kind = earlier_states.EarlierCursor if phase.earlier else Cursor
+                    kind = reader_state.EarlierCursor if phase.earlier else Cursor
                     cursors[lane] = kind(pool, phase, lane, place)
             self.cursors.append(cursors)
 
@@ -76,7 +76,7 @@ class Schedule:
             starts[own], stops[own], streams[own] = cursor.at(earlier[own])
             slots[own] = cursor.pool.slots(starts[own])
         if phase.earlier:
-            ranks = earlier_states.ranks_of(phase, draws)
+            ranks = reader_state.ranks_of(phase, draws)
         elif self._validating or phase.world_size == 1:
             ranks = (draws - phase.draw) % phase.world_size
         else:

@@ -13,9 +13,10 @@ import numpy as np
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import MISSHAPEN, whole_number
 from shardmill.reader.contents import SetContents, groups
-from shardmill.reader.files import LOCK_FILE, Storage
+from shardmill.reader.files import Storage
 from shardmill.reader.phases import DRAWS, Cursor
 from shardmill.reader.schedule import Drawn, Schedule
+from shardmill.shard_formats.release import LOCK_FILE
 from shardmill.shard_formats.spans import SPAN
 
 SCANNED_SPANS = 1 << 20

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from shardmill.base.errors import ShardmillError, fsspec_errors
-from shardmill.reader.files import LARGEST_JSON
+from shardmill.shard_formats.release import LARGEST_JSON
 
 T = TypeVar("T")
 

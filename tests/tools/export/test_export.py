@@ -221,16 +221,10 @@ class LengthsWriter(Writer):
 
     def __init__(self, folder, stream):
         super().__init__(folder, stream)
-        self.file = self.path(f"{stream.split}-{stream.name}.txt").open("w")
+        self.file = self.open(f"{stream.split}-{stream.name}.txt")
 
     def add(self, sequences):
         np.savetxt(self.file, sequences.lengths, "%d")
-
-    def finish(self):
-        return [Path(self.file.name)]
-
-    def close(self):
-        self.file.close()
 
 
 @pytest.mark.parametrize("mix", [[], ["--mix"]])

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.base.mapping import mapped_file
 from shardmill.layouts.flat.files import check_of
 from shardmill.layouts.flat.plan import VAL_TOKENS
 from shardmill.layouts.shards import Unreadable, read_file
-from shardmill.reader.files import LARGEST_JSON, mapped_file
 from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Counts, Index, SetRecord
 from shardmill.shard_formats import Malformed, flat
+from shardmill.shard_formats.release import LARGEST_JSON
 
 ENTRIES_READ = 1 << 16
 

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from shardmill.layouts.shards import with_valid_spans
 from shardmill.base.digests import digest
 from shardmill.base.disk import writing_at
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
-from shardmill.layouts.shards import Block, Fingerprint, Section, Unreadable, read_array
+from shardmill.layouts.shards import Block, Fingerprint, Section, Unreadable, read_array, with_valid_spans
 from shardmill.release.index import Counts, ShardContents, ShardRecord
 from shardmill.shard_formats import flat
 from shardmill.shard_formats.checksums import BlockChecksums

@@ -99,7 +99,7 @@ def shares_of(tokens: dict[str, int]) -> dict[str, float]:
 def check_rates(
     spec: RowsSpec, folder: Path, tokenizer: TokenizerRecord, record: SetRecord
 ) -> Iterator[Finding]:
-    """Sums the figures that each shard's own check has confirmed. An index of format 1 lacks them."""
+    """Sums the figures that each shard's own check has confirmed. A shard that lists none is recounted."""
     unk, unknown, rows, short = unk_id(tokenizer), Counter[str](), 0, 0
     for shard in record.shards:
         try:

@@ -7,19 +7,15 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
-from shardmill.layouts.rows.placement import Grid
-from shardmill.base.digests import digest, draw
-from shardmill.base.documents import bounds_of
-from shardmill.base.shuffling import uniform
+from shardmill.base.digests import digest
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
+from shardmill.layouts.rows.placement import Grid
 from shardmill.layouts.shards import Block, Unit, Unreadable, read_file, whole_block, write_block
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.index import ShardContents, ShardRecord, TokenizerRecord
 from shardmill.shard_formats import rows as rows_format
 from shardmill.shard_formats.checksums import BlockChecksums
-from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED
-
 
 VERSION = 2
 UNKNOWN, SHORT = "unk_tokens", "short_rows"  # a shard's figures. The set's details sum the first by lane

@@ -97,14 +97,17 @@ def plan_rows(name: str, spec: RowsSpec, planning: Planning, selection: Selectio
 
     for corpus in selection.corpora:
         stream = streams[corpus.lane.name]
-        if corpus.batch < planning.previous.old_batches:
+        if corpus.name in planning.previous.standalone:
             stream.end()
         indexes = (numbers[f"{corpus.name}/{number}"] for number in itertools.count())
         emit(corpus.lane.name, _training(corpus, selection, stream.account), indexes)
     for stream in streams.values():
         stream.end()
     if not emitted["train"]:
-        accounts = [*(lane.account for lane in planning.lanes.values()), *(s.account for s in streams.values())]
+        accounts = [
+            *(lane.account for lane in planning.lanes.values()),
+            *(s.account for s in streams.values()),
+        ]
         dropped = sum((account.dropped for account in accounts), Counter[str]())
         raise ShardmillError(
             f"`sets.{name}`: no lane fills one training row of {spec.seq_len:,} tokens. Add data, "

@@ -23,7 +23,13 @@ from shardmill.recipe.publish import is_url
 from shardmill.release.index import INDEX_FILE, TOKENIZER_FOLDER, Located, SetRecord, locate_release
 from shardmill.release.manifest import release_digest
 from shardmill.release.recipe import ResolvedRecipe
-from shardmill.tools.export.privacy import exported_lanes, public_digest, public_notes, refuse_removed, withheld_notes
+from shardmill.tools.export.privacy import (
+    exported_lanes,
+    public_digest,
+    public_notes,
+    refuse_removed,
+    withheld_notes,
+)
 from shardmill.tools.export.streams import Mixing, SetStreams
 from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported, LaneShare
 from shardmill.tools.export.target import staging
@@ -195,7 +201,7 @@ def _write(
             count += len(sequences.lengths) - sequences.continues
             tokens += len(sequences.ids)
             trained += len(sequences.ids) if sequences.mask is None else int(np.count_nonzero(sequences.mask))
-        writer.finish()
+        files = tuple(path.relative_to(folder).as_posix() for path in writer.finish())
     has = record.totals(stream.split)
     return Exported(
         set=stream.set,
@@ -205,7 +211,7 @@ def _write(
         sequences=count,
         tokens=tokens,
         trained_tokens=trained,
-        files=tuple(path.relative_to(folder).as_posix() for path in writer.paths),
+        files=files,
         lanes={
             lane: LaneShare(tokens=n, epochs=round(n / has[lane].tokens, 6)) for lane, n in (+by_lane).items()
         },

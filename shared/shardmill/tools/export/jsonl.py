@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import orjson
 
-from shardmill.reader.contents import groups
 from shardmill.base.digests import file_sha256
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
@@ -25,10 +24,10 @@ from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import collector_paused, jobs_of
 from shardmill.layouts.shards import Unreadable, read_spans
+from shardmill.reader.contents import groups
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import SetRecord
 from shardmill.release.manifest import read_manifest
-from shardmill.shard_formats.spans import SPAN
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import cut_file, read_piece
@@ -74,7 +73,9 @@ def export_records(
                 release=public_digest(release),
                 tokenizer=release.index.tokenizer,
                 streams=tuple(streams),
-                warnings=tuple(withheld_notes(sets, dict.fromkeys((each.set, each.name) for each in streams))),
+                warnings=tuple(
+                    withheld_notes(sets, dict.fromkeys((each.set, each.name) for each in streams))
+                ),
             )
             (staged / EXPORT_FILE).write_bytes(export.to_json())
     return export

@@ -76,7 +76,7 @@ class LlmcWriter(Writer):
             self._file.write((part := ids[: self._room]).data)
             ids, self._room = ids[len(part) :], self._room - len(part)
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         self.open_files.close()
         # The loaders need a whole step's tokens in every file, so a short last one joins the one before it.
         if len(self.paths) > 1 and self._room > FILE_TOKENS // 2:

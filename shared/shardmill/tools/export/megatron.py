@@ -39,7 +39,7 @@ class _Dataset:
         self._index.write(lengths.data)
         self._count, self._last = self._count + len(lengths), int(lengths[-1])
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         self._index.flush()
         offset = 0
         for first, stop in _stretches(self._count):
@@ -82,6 +82,6 @@ class MegatronWriter(Writer):
         if sequences.mask is not None:
             self._datasets[1].add(sequences.mask, sequences)
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         for dataset in self._datasets:
-            dataset.finish()
+            dataset.complete()

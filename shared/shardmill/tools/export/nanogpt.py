@@ -31,7 +31,7 @@ class NanoGptWriter(Writer):
     def add(self, sequences: Sequences) -> None:
         self._file.write(np.ascontiguousarray(sequences.ids, "<u2").data)
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         size = self.stream.tokenizer.vocab_size
         # Only where it is needed, since nanoGPT's sample.py takes this file to mean a model of characters.
         if self.stream.split == "train" and size > ASSUMED_VOCABULARY:

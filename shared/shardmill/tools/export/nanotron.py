@@ -46,6 +46,6 @@ class NanotronWriter(Writer):
             self._files[".loss"].write(np.ascontiguousarray(sequences.mask, "u1").data)
         self._tokens += len(sequences.ids)
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         metadata = f"{self.stream.tokenizer.name}|{self.stream.dtype.itemsize}\n{self._tokens}"
         self.open(f"{self._name}.metadata").write(metadata.encode())

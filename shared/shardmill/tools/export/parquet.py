@@ -87,7 +87,7 @@ class ParquetWriter(Writer):
         if self._in_group >= GROUP_TOKENS:
             self._write_group()
 
-    def finish(self) -> None:
+    def complete(self) -> None:
         if self._group:
             self._write_group()
 

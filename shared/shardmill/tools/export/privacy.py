@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from shardmill.base.progress import Progress
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE, Lock
+from shardmill.base.progress import Progress
 from shardmill.building.history import lacks_removed
 from shardmill.building.kept import History, history_folder
 from shardmill.building.removal_list import COPY_FILE, ListCopy
@@ -36,7 +36,9 @@ def exported_lanes(release: Located, include_withheld: bool, progress: Progress)
             else:
                 own.append(lane)
     if not any(lanes.values()):
-        raise ShardmillError("Every lane is withheld, so there is nothing to export. See `--include-withheld`.")
+        raise ShardmillError(
+            "Every lane is withheld, so there is nothing to export. See `--include-withheld`."
+        )
     return lanes
 
 

@@ -50,7 +50,7 @@ class Writer:
     def __init__(self, folder: Path, stream: Stream) -> None:
         self.folder, self.stream = folder, stream
         self.paths: list[Path] = []  # of the files that it has made
-        self.open_files = contextlib.ExitStack()  # closed after `finish`, or after an error
+        self.open_files = contextlib.ExitStack()
 
     @staticmethod
     def check(tokenizer: TokenizerRecord) -> None:
@@ -81,5 +81,11 @@ class Writer:
     def add(self, sequences: Sequences) -> None:
         raise NotImplementedError
 
-    def finish(self) -> None:
-        """Completes the files."""
+    def complete(self) -> None:
+        """Writes what is left after the last sequence."""
+
+    def finish(self) -> list[Path]:
+        """Completes and closes the files, and lists them."""
+        with self.open_files:
+            self.complete()
+        return self.paths
