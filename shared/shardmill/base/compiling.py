@@ -1,47 +1,171 @@
-"""Compiles with numba, and keeps the machine code wherever there is a folder to keep it in.
+"""Compiles loops with numba, and keeps their machine code, so that later processes need not import numba.
 
-numba notices only changes to a function's own file, so compiled code uses no function or constant of another.
+Importing numba and loading from its own cache takes 0.3 s and 50 MB in each process, which is longer than filtering a
+small corpus. A kernel allocates nothing, so its code needs no runtime, and llvmlite alone can load it.
+
+Only changes to a kernel's own file are noticed, so a kernel uses no function or constant of another.
 """
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-import numba
-from numba.core.caching import FunctionCache, NullCache
+import numpy as np
 
-_BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+from shardmill.base.digests import bytes_digest, digest
+from shardmill.base.disk import write_whole
+
+_BARE: dict[str, Any] = {
+    "_nrt": False,  # no reference counts, and so no allocation
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+# numba's calling convention: pointers to the result and to an exception, then the arguments. It returns a status.
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_helpers: dict[Callable[..., Any], str] = {}  # each with numba's `inline` option
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """numba tries NUMBA_CACHE_DIR, the module's `__pycache__`, then the user's cache folder."""
+def compiled(function: Callable[..., Any]) -> Any:
+    """For code that allocates. numba caches it in NUMBA_CACHE_DIR, `__pycache__` or the user's cache folder."""
+    import numba
+
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True)(function)
     except RuntimeError:  # none of them is writable
-        return numba.njit(**options)(function)
-
-
-class _KernelCache(FunctionCache):
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Leaves out numba's first step, which imports all of the compiler, and scipy. A kernel needs neither."""
-        return self._load_overload(sig, target_context)
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """For a loop that allocates nothing. Counting references to its arrays would cost more than its work.
-
-    Every worker loads it, so it loads without the compiler and other packages' plugins, which take half a second.
-    """
-    dispatcher = compiled(function, **_BARE)
-    if not isinstance(dispatcher._cache, NullCache):
-        dispatcher._cache, dispatcher._compilation_chain_init_hook = _KernelCache(function), lambda: None
-    return dispatcher
+        return numba.njit(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    return numba.njit(inline="always", **_BARE)(function)
+    """For a small function that only kernels call."""
+    _helpers[function] = "always"
+    return function
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """For what only kernels call. It compiles faster than `inlined`, and LLVM may still inline it."""
-    unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**_BARE, **unwrapped)(function)
+    _helpers[function] = "never"
+    return function
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """For a loop over arrays, integers and tuples of them. Its annotation says what it returns."""
+    result_type = ctypes.c_double if function.__annotations__["return"] is float else ctypes.c_int64
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        words: list[int] = []
+        entry = _load(function, _flatten(arguments, words))[0]
+        result, exception = result_type(), ctypes.c_void_p()
+        # Both statuses mean success: the second is that of a function that returns None.
+        if entry(ctypes.byref(result), ctypes.byref(exception), (ctypes.c_int64 * len(words))(*words)) > 0:
+            raise RuntimeError(f"{function.__name__} raised an exception.")
+        return result.value
+
+    return call
+
+
+def _flatten(value: Any, words: list[int]) -> tuple[Any, ...]:
+    """Appends the value to `words` as numba lays it out in memory, and returns a description of its type."""
+    if isinstance(value, np.ndarray):
+        words += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
+        return "array", value.dtype, value.ndim, "C" if value.flags.c_contiguous else "A", value.flags.aligned
+    if isinstance(value, tuple):
+        return "tuple", *(_flatten(item, words) for item in value)
+    words.append(int(value))
+    return ("uint64",) if isinstance(value, np.uint64) else ("int64",)
+
+
+@functools.cache
+def _load(function: FunctionType, types: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The kernel's entry point, and the engine that owns its memory."""
+    from llvmlite import binding
+
+    source, machine = Path(function.__code__.co_filename), _machine()
+    sources = bytes_digest(source.read_bytes() + Path(__file__).read_bytes())
+    processor = machine.triple, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    name = f"{source.stem}.{function.__name__}.{digest(sources, repr(types), processor)}.o"
+    paths = [folder / name for folder in _cache_folders(source)]
+    code = next(filter(None, map(_read_code, paths)), None)
+    if code is None:
+        code = machine.emit_object(_compile(function, types))
+        for path in paths:
+            with contextlib.suppress(OSError):
+                write_whole(path, [bytes_digest(code).encode(), code])
+                break
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return _ENTRY(engine.get_function_address("entry")), engine
+
+
+def _machine() -> Any:
+    """This processor, set up as numba does it."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(
+        cpu=binding.get_host_cpu_name(),
+        features=binding.get_host_cpu_features().flatten(),
+        opt=3,
+        reloc="static" if target.name.startswith("x86") else "default",
+        jit=True,
+    )
+
+
+def _cache_folders(source: Path) -> Iterator[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen)
+    yield source.parent / "__pycache__"
+    yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardmill")
+
+
+def _read_code(path: Path) -> bytes | None:
+    """None unless it is there and whole."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    return data[32:] if data[:32] == bytes_digest(data[32:]).encode() else None
+
+
+def _compile(function: FunctionType, types: tuple[Any, ...]) -> Any:
+    """An LLVM module whose function `entry` takes a pointer to the flattened arguments."""
+    import numba
+    from llvmlite import binding
+
+    def numba_type(kind: str, *rest: Any) -> Any:
+        if kind == "array":
+            return numba.types.Array(numba.from_dtype(rest[0]), rest[1], rest[2], aligned=rest[3])
+        return numba.types.Tuple([numba_type(*item) for item in rest]) if kind == "tuple" else getattr(numba, kind)
+
+    @numba.extending.intrinsic
+    def unflatten(_: Any, pointer: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            layout = context.get_value_type(signature.return_type)
+            return builder.load(builder.bitcast(values[0], layout.as_pointer()), typ=layout)
+
+        return numba_type(*types)(pointer), generate
+
+    # The module's own names stay plain functions, so its helpers are compiled in a copy of its namespace.
+    names = dict(function.__globals__)
+    for name, value in function.__globals__.items():
+        if isinstance(value, FunctionType) and value in _helpers:
+            names[name] = numba.njit(inline=_helpers[value], **_BARE)(FunctionType(value.__code__, names))
+    body = numba.njit(**_BARE)(FunctionType(function.__code__, names))
+    result = {float: numba.float64, int: numba.int64, None: numba.none}[function.__annotations__["return"]]
+    entry = numba.njit(result(numba.types.voidptr), **_BARE)(lambda pointer: body(*unflatten(pointer)))
+    (overload,) = entry.overloads.values()
+    module = binding.parse_assembly(overload.library.get_llvm_str())
+    module.get_function(overload.fndesc.mangled_name).name = "entry"
+    external = [each.name for each in module.functions if each.is_declaration]
+    if overload.library.has_dynamic_globals or not all(name.startswith("llvm.") for name in external):
+        raise TypeError(f"{function.__name__} needs numba's runtime or a large constant: {external}")
+    return module
