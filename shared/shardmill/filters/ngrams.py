@@ -59,7 +59,7 @@ def _bit_table(letters: int) -> np.ndarray:
     return np.zeros(size if size <= 1 << 22 else size // 2, np.uint64)
 
 
-def _hash_runs(
+def hash_runs(
     letters: np.ndarray, starts: np.ndarray, lengths: np.ndarray, window: int, bits: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each run's head and hash. Marks them, and all windows of `letters`, in `bits`."""
@@ -70,7 +70,7 @@ def _hash_runs(
     return heads, hashes
 
 
-def _entries(heads: np.ndarray, lengths: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+def table_entries(heads: np.ndarray, lengths: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     """24 bits of a run's head, 12 of its length and 28 of its hash."""
     return heads >> 40 << 40 | lengths.astype(np.uint64) << 28 | hashes >> 36
 
@@ -107,12 +107,12 @@ class Table(NamedTuple):
     entries: np.ndarray  # sorted
 
 
-def _short_table(runs: Sequence[bytes]) -> Table:
+def short_table(runs: Sequence[bytes]) -> Table:
     lengths = np.array(list(map(len, runs)), np.int64)
     bits, letters = _bit_table(int(lengths.sum())), np.frombuffer(b"".join(runs), np.uint8)
-    heads, hashes = _hash_runs(letters, bounds_of(lengths)[:-1], lengths, 1, bits)
+    heads, hashes = hash_runs(letters, bounds_of(lengths)[:-1], lengths, 1, bits)
     stride = int((lengths - 7).min(initial=STRIDE))
-    return Table(1, stride, bits, np.unique(_entries(heads, lengths, hashes)))
+    return Table(1, stride, bits, np.unique(table_entries(heads, lengths, hashes)))
 
 
 class HeldOutTexts:
@@ -144,7 +144,7 @@ class HeldOutTexts:
                 yield self._hashed(batch, runs.where(chosen & (lengths >= self._least)), bits)
 
         long = Table(self._window, STRIDE, bits, _without_repeats(_sorted(long_entries(), self._room)))
-        return NgramIndex(sum(texts), alphabet, long, _short_table(short))
+        return NgramIndex(sum(texts), alphabet, long, short_table(short))
 
     def format_1(self, alphabet: Alphabet) -> bytes:
         """The index as it once was written, since earlier locks know the texts by its digest."""
@@ -152,7 +152,7 @@ class HeldOutTexts:
         runs = batch.runs(self._words, self._least)
         bits = np.zeros(2 << (len(batch.letters) >> 3).bit_length(), np.uint64)
         starts, stops = (batch.offsets[edges].astype(np.int64) for edges in runs)
-        heads, hashes = _hash_runs(batch.letters, starts, stops - starts, self._window, bits)
+        heads, hashes = hash_runs(batch.letters, starts, stops - starts, self._window, bits)
         order = np.unique(hashes, return_index=True)[1]
         order = order[np.argsort(heads[order], kind="stable")]
         header = [1, self._window, len(np.unique(batch.text_of(runs.starts)))]
@@ -185,8 +185,8 @@ class HeldOutTexts:
     def _hashed(self, batch: Words, runs: Runs, bits: np.ndarray | None = None) -> np.ndarray:
         starts, lengths = _in_bytes(batch, runs)
         bits = _bit_table(0) if bits is None else bits
-        heads, hashes = _hash_runs(batch.letters, starts, lengths, self._window, bits)
-        return _entries(heads, lengths, hashes)
+        heads, hashes = hash_runs(batch.letters, starts, lengths, self._window, bits)
+        return table_entries(heads, lengths, hashes)
 
 
 def _chunks(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> Iterator[Any]:
@@ -222,8 +222,8 @@ class NgramIndex:
         """Raises `ValueError` for anything that is not an index. The tables are views of `data`."""
         if data[8:12] == (1).to_bytes(4, "little"):
             header, sizes, letters, bits, heads, lengths, hashes = _split(data, _FIRST_DTYPES, 1)
-            (_, window, texts), version, short = header.tolist(), FORMAT, _short_table([])
-            entries = np.sort(_entries(heads, np.minimum(lengths, _LONGEST), hashes))
+            (_, window, texts), version, short = header.tolist(), FORMAT, short_table([])
+            entries = np.sort(table_entries(heads, np.minimum(lengths, _LONGEST), hashes))
         else:
             header, sizes, letters, bits, entries, *rest = _split(data, _DTYPES, 8)
             version, window, texts, stride = header.tolist()
