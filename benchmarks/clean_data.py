@@ -24,6 +24,7 @@ DATATROVE = [
     "orjson",
     "regex",
 ]
+FINEWEB = {"filters": "fineweb", "drop_unspaced": True}  # the corpus has Chinese and Khmer
 PAGES, PAGE_CHARACTERS = 6000, 4000
 ITEMS, WORDS, QUOTED = 10_000, 50, 100
 
@@ -70,7 +71,7 @@ def against_datatrove() -> str:
 def whole_job(source: Path) -> str:
     """FineWeb's filters, near-duplicates and tokens."""
     script = Path(__file__).parent / "peers/filter_with_datatrove.py"
-    (ours,) = medians([lambda: cold_build(source, lanes={"lane": {"filters": "fineweb", "dedup": "near"}})])
+    (ours,) = medians([lambda: cold_build(source, lanes={"lane": FINEWEB | {"dedup": "near"}})])
     folder = empty_folder("clean")
     command = [python_with("datatrove", DATATROVE), script, tokenizer_folder(GPT2), source, CORES]
     theirs = timed(command, folder, TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1")
@@ -98,7 +99,7 @@ def other_rules() -> str:
     recipes = {
         "`dedup: exact`": {"lanes": {"lane": {"dedup": "exact"}}},
         f"{ITEMS:,} held-out items of {WORDS} words": {"held_out": {"items": str(file)}},
-        "`fineweb`": {"lanes": {"lane": {"filters": "fineweb"}}},
+        "`fineweb`": {"lanes": {"lane": FINEWEB}},
     }
     return added_by(recipes, text_files()[0].parent, 5)
 

@@ -24,5 +24,5 @@ def test_every_rule_drops_all_parts_and_only_those(project, shardmill):
     reasons = ["held_out_exam", "length_min_words", "removed", "near_duplicate"]
     fates = [shardmill.json("why", "recipe.yaml", f"s.jsonl:{line}")["reason"] for line in range(1, 7)]
     assert fates[:4] == [None, *reasons[:3]] and fates[4] and fates[5] is None
-    # The first exchange is trained once, and the second exchanges of lines 1 and 6.
-    assert account.dropped == {"duplicate": 2, "near_duplicate": 1} | dict.fromkeys(reasons[:3], 2)
+    # The first exchange is trained once, and the second exchanges of lines 1 and 6. What a filter drops is not split.
+    assert account.dropped == dict(zip([*reasons, "duplicate"], [2, 1, 2, 1, 2], strict=True))

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -10,8 +11,10 @@ from shardmill.filters.rules import c4, gopher_quality, gopher_repetition
 from shardmill.filters.texts import Texts
 from shardmill.recipe.filters import C4, GopherQuality, GopherRepetition
 from shardmill.recipe.load import load_recipe
+from shardmill.tokenizing.text import TextEncoder
 from tests.filters.pages import CHINESE, ENGLISH, FRENCH, KHMER, dropped, page, words
-from tests.support import OUTSIDE, chats, needs_outside_data
+from tests.support import OUTSIDE, chats, needs_outside_data, snapshot
+from tests.tokenizing.chat.talk import reply, user
 
 # The lines of raw_web.jsonl that datatrove 0.10's four FineWeb filters keep, as bits from the lowest.
 KEPT_BY_DATATROVE = 0x2AF6F2050ED8E6F7143F654E6EBDEDDEF29B5206C77EF63D93E90EE2F2DB6F2
@@ -75,10 +78,11 @@ def test_marks_and_repeated_lines_are_counted_as_python_counts_them():
     rng, alphabet = random.Random(2), [*"#.…•- \n\n", "..", " the ", " of ", " then "]
     strings = ["".join(rng.choices(alphabet, k=rng.randrange(40))) for _ in range(2000)]
     texts = Texts(strings)
-    measures, repeats = gopher_quality.measure(texts, GopherQuality()), texts.lines.sum(texts.lines.repeats())
+    measures, repeats = gopher_quality.measure(texts, GopherQuality()), texts.lines.repeats()[1]
     for at, text in enumerate(strings):
         lines, count = text.splitlines(), max(1, texts.words.counts[at])
-        assert repeats[at] == len(lines) - len(set(lines))
+        filled = [line for line in lines if line.strip()]
+        assert repeats[at] == len(filled) - len(set(filled))
         assert {name: measures[name][at] for name in measures if "word" not in name} == {
             "hashes": text.count("#") / count,
             "ellipses": (text.count("...") + text.count("…")) / count,
@@ -138,18 +142,46 @@ def test_fineweb_agrees_with_datatrove_on_real_pages(project):
     assert (kept ^ KEPT_BY_DATATROVE).bit_count() <= 0.02 * len(records)
 
 
-def test_a_new_threshold_reads_nothing_and_new_line_rules_tokenize_again(project, monkeypatch):
-    pages = [page(0), page(1, 3) + "\nToo short."]
-    assert dropped(build(project, pages, ["gopher_quality", {"c4": {"min_sentences": 1}}]))
+def test_only_what_filters_keep_is_tokenized_and_a_stricter_threshold_reads_nothing(project, monkeypatch):
+    pages, seen, encode = [page(0), page(1, 3) + "\nToo short.", page(2, 1)], [], TextEncoder.encode
+    monkeypatch.setattr(TextEncoder, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts))
     filters = [{"gopher_quality": {"min_words": 20}}, {"c4": {"min_sentences": 2}}]
-    project.recipe({"s": "s.jsonl"}, lanes={"s": {"filters": filters}})
+    build(project, pages, filters, dedup="near")
+    assert seen == project.documents("s") == [page(0), page(1, 3)]
+    project.recipe(
+        {"s": {"path": "s.jsonl", "may_shrink": True}},
+        lanes={"s": {"filters": ["gopher_quality", filters[1]], "dedup": "near"}},
+    )
     with monkeypatch.context() as patch:
         patch.setattr("shardmill.lanes.piece.read_piece", None)
-        assert not project.build().tokenized
-    assert project.documents("s") == [page(0), page(1, 3)]
+        assert not project.build(allow_shrink=True).tokenized
+    assert project.documents("s") == [page(0)]
     filters[1]["c4"]["lines"] = {"fewest_words": 1}
     assert build(project, pages, filters).tokenized
-    assert project.documents("s") == pages
+    assert project.documents("s") == pages[:2]
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_release_does_not_depend_on_the_thresholds_of_earlier_builds(project, is_chat):
+    rng = random.Random(3)
+    texts = [page(seed % 25, rng.randint(1, 5)) for seed in range(40)]
+    texts[7] += " <|im_end|>"  # the encoder counts it, but only if it is kept
+    turns = [[user(text[:50]), reply(text[50:]), user("More?"), reply(text[:200])] for text in texts]
+    path = project.jsonl("s.jsonl", [{"messages": each} for each in turns] if is_chat else texts)
+    layout = {"layout": "packed", "seq_len": 600, "long": "split"} if is_chat else {"layout": "flat"}
+
+    def release(least, keep_store):
+        for folder in [project.out] + [project.folder / ".shardmill"] * (not keep_store):
+            shutil.rmtree(folder, ignore_errors=True)
+        lane = {"filters": [{"length": {"min_words": least}}] if least else [], "dedup": "near"}
+        project.recipe({"s": {"path": path, "piece_bytes": 4096}}, lanes={"s": lane}, sets={"main": layout})
+        project.build(allow_shrink=True)
+        return snapshot(project.out)
+
+    bounds = [20, 50, 35, 0, 65]
+    cold = [release(least, keep_store=False) for least in bounds]
+    release(bounds[0], keep_store=False)
+    assert [release(least, keep_store=True) for least in bounds[1:]] == cold[1:]
 
 
 def test_a_text_with_no_line_left_is_dropped_whatever_the_thresholds(project):
@@ -172,6 +204,8 @@ def test_rules_that_count_words_by_spaces_stop_on_a_lane_without_them(project):
     with pytest.raises(ShardmillError, match="dropped 2 of 3 documents in a script that has none"):
         build(project, [page(0), CHINESE, KHMER], ["gopher_quality"])
     assert dropped(build(project, [*map(page, range(30)), KHMER], ["gopher_quality"]))
+    build(project, [page(0), CHINESE, KHMER], ["gopher_quality"], drop_unspaced=True)
+    assert project.documents("s") == [page(0)]
     filters = [{"language": "en"}, {"gopher_quality": {"min_words": 5}}]
     for order in filters, filters[::-1]:
         build(project, [ENGLISH, CHINESE, KHMER], order)
@@ -240,6 +274,6 @@ def test_compiled_rules_load_without_the_compiler(project):
     assert len(Texts(["a b"]).words.values) == 2
     program = (
         "import sys; from shardmill.filters.texts import Texts;"
-        "print(len(Texts(['a b']).words.values), 'numba.np.linalg' in sys.modules)"
+        "print(len(Texts(['a b']).words.values), 'numba' in sys.modules)"
     )
     assert project.run("python", "-c", program).stdout == "2 False\n"

@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -26,8 +26,10 @@ _BARE: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-# numba's calling convention: pointers to the result and to an exception, then the arguments. It returns a status.
+# numba's calling convention: pointers to the result and to an exception, then the arguments. A status
+# above 0 is an exception.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_DIGEST = 32  # characters
 _helpers: dict[Callable[..., Any], str] = {}  # each with numba's `inline` option
 
 
@@ -62,7 +64,6 @@ def kernel(function: Callable[..., Any]) -> Any:
         words: list[int] = []
         entry = _load(function, _flatten(arguments, words))[0]
         result, exception = result_type(), ctypes.c_void_p()
-        # Both statuses mean success: the second is that of a function that returns None.
         if entry(ctypes.byref(result), ctypes.byref(exception), (ctypes.c_int64 * len(words))(*words)) > 0:
             raise RuntimeError(f"{function.__name__} raised an exception.")
         return result.value
@@ -89,15 +90,8 @@ def _load(function: FunctionType, types: tuple[Any, ...]) -> tuple[Any, Any]:
     source, machine = Path(function.__code__.co_filename), _machine()
     sources = bytes_digest(source.read_bytes() + Path(__file__).read_bytes())
     processor = machine.triple, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    name = f"{source.stem}.{function.__name__}.{digest(sources, repr(types), processor)}.o"
-    paths = [folder / name for folder in _cache_folders(source)]
-    code = next(filter(None, map(_read_code, paths)), None)
-    if code is None:
-        code = machine.emit_object(_compile(function, types))
-        for path in paths:
-            with contextlib.suppress(OSError):
-                write_whole(path, [bytes_digest(code).encode(), code])
-                break
+    name = f"{function.__name__}.{digest(sources, repr(types), processor)}"
+    code = cached_bytes(source, name, lambda: machine.emit_object(_compile(function, types)))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -120,20 +114,22 @@ def _machine() -> Any:
     )
 
 
-def _cache_folders(source: Path) -> Iterator[Path]:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(chosen)
-    yield source.parent / "__pycache__"
-    yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardmill")
-
-
-def _read_code(path: Path) -> bytes | None:
-    """None unless it is there and whole."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    return data[32:] if data[:32] == bytes_digest(data[32:]).encode() else None
+def cached_bytes(source: Path, name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` returns, kept for the module at `source` in the first of these folders that can be written."""
+    user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardmill")
+    folders = filter(None, [os.environ.get("NUMBA_CACHE_DIR"), source.parent / "__pycache__", user])
+    paths = [Path(folder, f"{source.stem}.{name}.bin") for folder in folders]
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:_DIGEST] == bytes_digest(stored[_DIGEST:]).encode():
+                return stored[_DIGEST:]
+    data = make()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            write_whole(path, [bytes_digest(data).encode(), data])
+            break
+    return data
 
 
 def _compile(function: FunctionType, types: tuple[Any, ...]) -> Any:

@@ -1,19 +1,20 @@
 """A lane's filters, run in order on one piece.
 
-Every document is tokenized whatever its verdict, and each filter's measures are stored. So a new threshold is
-only compared with them.
+A filter is given only the documents that earlier ones kept. Its measures are stored, so a new threshold is only
+compared with them.
 """
 
 import importlib
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shardmill.base.digests import digest
+from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
@@ -26,6 +27,7 @@ from shardmill.recipe.functions import FAULTS, Function
 
 # Raise this when a built-in filter measures or rewrites a text differently.
 RULES_VERSION = 2
+VERDICTS = "verdicts"  # among a piece's derived files
 VERDICT = np.dtype([("document", "<u4"), ("rule", "<u4"), ("value", "<f4"), ("label", "S8")])
 SCORED = 1 << 31  # with a filter's place added, the `rule` of an entry that gives a score and drops nothing
 MOST_REASONS = 50
@@ -126,6 +128,7 @@ class Own:
 @dataclass(frozen=True)
 class Chain:
     steps: tuple[BuiltIn | Own, ...] = ()
+    drops_unspaced: bool = False
 
     @classmethod
     def of(
@@ -151,7 +154,7 @@ class Chain:
         for step in steps:
             if isinstance(step, BuiltIn) and (check := step.provides("check")):
                 check(step.options, *step.needs)
-        return cls(steps)
+        return cls(steps, spec.drop_unspaced)
 
     @cached_property
     def rewrites(self) -> dict[int, Any]:
@@ -163,21 +166,22 @@ class Chain:
         }
 
     @cached_property
-    def name(self) -> str:
-        """Of the verdicts, among a piece's derived files."""
+    def key(self) -> str:
+        """Covers all that decides the verdicts."""
         steps = [[step.key, isinstance(step, BuiltIn) and step.options.rules] for step in self.steps]
-        return f"verdicts-{digest(RULES_VERSION, steps)}"
+        return digest(RULES_VERSION, steps)
 
     def misjudged(self, judged: int, unspaced: int, dropped: Mapping[str, int]) -> str | None:
         """Why the quality rules do not fit a lane, given how many unspaced texts they dropped, and all drops."""
         options = [step.options for step in self.steps if isinstance(step, BuiltIn)]
         # With `language`, the recipe says which texts it wants.
         chosen = [code for each in options if isinstance(each, Language) for code in each.keep]
-        if unspaced > MOST_UNSPACED * judged and (not chosen or UNSPACED_LANGUAGES.intersection(chosen)):
+        unwanted = self.drops_unspaced or (chosen and not UNSPACED_LANGUAGES.intersection(chosen))
+        if unspaced > MOST_UNSPACED * judged and not unwanted:
             return (
                 f"its quality filters count words by spaces, and dropped {unspaced:,} of {judged:,} documents in a "
                 "script that has none, such as Chinese or Khmer. To keep such text, give it a lane without these "
-                "filters. To drop it, put `{language: [en]}`, with your languages, first in `filters`."
+                "filters. To drop it, add `drop_unspaced: true` to the lane."
             )
         lacking = dropped.get("gopher_quality_min_stop_words", 0)
         named = any(isinstance(each, GopherQuality) and each.stop_words for each in options)
@@ -189,94 +193,127 @@ class Chain:
             )
         return None
 
-    def stages(self, strings: list[str]) -> list[Texts]:
-        """The texts as each filter gets them, and then as the last leaves them."""
-        stages = [Texts(strings)]
-        for step in self.steps:
-            rewrite = step.provides("rewrite")
-            stages.append(
-                rewrite(stages[-1], step.options) if isinstance(step, BuiltIn) and rewrite else stages[-1]
-            )
-        return stages
-
-    def judge(
-        self,
-        piece: str,
-        count: int,
-        stages: Callable[[], Sequence[Texts]],
-        store: Store,
-        documents: np.ndarray | None = None,
-    ) -> None:
-        """Stores the verdicts on a piece's `count` records. `stages` is called only if a measure is missing.
-
-        `documents` has the table index of each record's last part, if some records have several.
-        """
-        kept, verdicts, rules = np.ones(count, bool), [np.zeros(0, VERDICT)], list[Rule]()
-        unspaced = np.zeros(count, bool)
+    def judge(self, key: str, rows: np.ndarray, stages: "Callable[[], Stages]", store: Store) -> "Verdicts":
+        """Judges the records at `rows`, and stores the measures under `key`. `stages` is called if one is missing."""
+        kept, entries, rules = np.ones(len(rows), bool), [np.zeros(0, VERDICT)], list[Rule]()
+        unspaced, records = np.zeros(len(rows), bool), bytes_digest(rows.astype("<u4").tobytes())
         for at, step in enumerate(self.steps):
             if not kept.any():
                 break
-            measures = self._measures(at, piece, kept, stages, store)
+            rewrites_before = sum(place < at for place in self.rewrites)
+            file = Derived(store, key, f"measures-{digest(RULES_VERSION, step.key, rewrites_before, records)}")
+            measures = self._measures(at, file, kept, stages)
             if step.provides("ENGLISH"):
                 unspaced |= kept & (measures["unspaced"] != 0)
             if drawn := step.provides("HISTOGRAM"):
-                verdicts.append(scores := np.zeros(kept.sum(), VERDICT))
-                scores["document"] = np.flatnonzero(kept) if documents is None else documents[kept]
-                scores["rule"], scores["value"] = SCORED + at, measures[drawn][kept]
+                entries.append(_entries(kept, SCORED + at, measures[drawn]))
             for position, (reason, limit, values, failing) in enumerate(step.failures(measures)):
-                if len(dropped := np.flatnonzero(kept & failing)):
-                    verdicts.append(verdict := np.zeros(len(dropped), VERDICT))
-                    verdict["document"], verdict["rule"], verdict["value"] = (
-                        dropped if documents is None else documents[dropped],
-                        len(rules),
-                        values[dropped],
-                    )
+                if (dropped := kept & failing).any():
+                    entries.append(_entries(dropped, len(rules), values))
                     if limit is not None and "label" in (measures.dtype.names or ()):
-                        verdict["label"] = measures["label"][dropped]
+                        entries[-1]["label"] = measures["label"][dropped]
                     rules.append(Rule(at, position * isinstance(step, BuiltIn), reason, limit))
-                    kept[dropped] = False
-        summary = [list(map(list, rules)), int((unspaced & ~kept).sum())]
-        Derived(store, piece, self.name).write(np.concatenate(verdicts), summary)
+                    kept &= ~dropped
+        return Verdicts(np.concatenate(entries), rules, int((unspaced & ~kept).sum()))
 
-    def verdicts(self, piece: str, store: Store) -> "Verdicts":
-        entries, (rules, unspaced) = Derived(store, piece, self.name).read()
-        return Verdicts(entries[entries["rule"] < SCORED], [Rule(*rule) for rule in rules], unspaced)
-
-    def scores(self, at: int, piece: str, store: Store) -> np.ndarray:
-        """A `VERDICT` entry for each document that reached a filter with a `HISTOGRAM`."""
-        entries = Derived(store, piece, self.name).read()[0]
-        return entries[entries["rule"] == SCORED + at]
-
-    def _measures(
-        self, at: int, piece: str, wanted: np.ndarray, stages: Callable[[], Sequence[Texts]], store: Store
-    ) -> np.ndarray:
-        step, earlier = self.steps[at], sum(place < at for place in self.rewrites)
-        file = Derived(store, piece, f"measures-{digest(RULES_VERSION, step.key, earlier)}")
-        found = file.find()
+    def _measures(self, at: int, file: Derived, wanted: np.ndarray, stages: "Callable[[], Stages]") -> np.ndarray:
+        step, found = self.steps[at], file.find()
         missing = wanted & ~found[0]["measured"] if found else wanted
         if found and not missing.any():
             return found[0]
-        texts = stages()[at]
+        batch = stages().before(at, wanted)
         if step.provides("ON_DEMAND"):
-            texts = Texts([texts.strings[index] for index in np.flatnonzero(missing).tolist()])
-        else:  # they share their words and lines, so the rest cost little
-            missing = np.ones(len(wanted), bool)
-        new = dict(step.measure(texts))
+            batch = batch.only(missing)
+        new = dict(step.measure(batch.texts))
         if step.provides("ENGLISH"):
-            new["unspaced"] = texts.unspaced
-        if at in self.rewrites:
-            new["left"] = stages()[at + 1].lengths[missing]
+            new["unspaced"] = batch.texts.unspaced
         fields = [("measured", "?"), *((name, "S40" if name == "label" else "<f4") for name in sorted(new))]
         measures = found[0].copy() if found else np.zeros(len(wanted), fields)
         for name, values in {**new, "measured": True}.items():
-            measures[name][missing] = values
+            measures[name][batch.indexes] = values
         file.write(measures)
         return measures
 
 
-class Verdicts(NamedTuple):
-    dropped: np.ndarray  # of VERDICT
+def _entries(chosen: np.ndarray, rule: int, values: np.ndarray) -> np.ndarray:
+    entries = np.zeros(chosen.sum(), VERDICT)
+    entries["document"], entries["rule"], entries["value"] = np.flatnonzero(chosen), rule, values[chosen]
+    return entries
+
+
+class Batch(NamedTuple):
+    """Some of a piece's texts."""
+
+    indexes: np.ndarray
+    texts: Texts
+
+    def only(self, wanted: np.ndarray) -> "Batch":
+        """`wanted` is a mask over the whole piece."""
+        if (own := wanted[self.indexes]).all():
+            return self
+        return Batch(self.indexes[own], Texts(list(itertools.compress(self.texts.strings, own))))
+
+
+class Stages:
+    """A piece's texts on their way through a chain, which may rewrite them."""
+
+    def __init__(self, chain: Chain, strings: list[str]) -> None:
+        self._chain, self._strings = chain, strings
+        self._restart()
+
+    def before(self, step: int, wanted: np.ndarray) -> Batch:
+        """At least the `wanted` texts, as the filter at `step` gets them.
+
+        Filters share a batch's words and lines. A smaller batch must be split again, which pays only if it is much
+        smaller, or is about to be rewritten.
+        """
+        if step < self._step or wanted[self._batch.indexes].sum() < wanted.sum():
+            self._restart()
+        for at in self._chain.rewrites:
+            if self._step <= at < step:
+                rewriter, batch = self._chain.steps[at], self._batch
+                assert isinstance(rewriter, BuiltIn)
+                batch = batch if at == self._step else batch.only(wanted)
+                self._batch = Batch(batch.indexes, rewriter.provides("rewrite")(batch.texts, rewriter.options))
+        if step in self._chain.rewrites or 4 * wanted.sum() < len(self._batch.indexes):
+            self._batch = self._batch.only(wanted)
+        self._step = step
+        return self._batch
+
+    def final(self, wanted: np.ndarray) -> list[str]:
+        """The `wanted` texts as the last filter leaves them."""
+        return self.before(len(self._chain.steps), wanted).only(wanted).texts.strings
+
+    def _restart(self) -> None:
+        self._step, self._batch = 0, Batch(np.arange(len(self._strings)), Texts(self._strings))
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """What a chain decided about a piece."""
+
+    entries: np.ndarray  # of VERDICT
     rules: list[Rule]
-    unspaced: (
-        int  # documents that were dropped after rules that count words by spaces, in a script without them
-    )
+    unspaced: int  # documents in a script without spaces that were dropped after a rule that counts words
+
+    @property
+    def dropped(self) -> np.ndarray:
+        return self.entries[self.entries["rule"] < SCORED]
+
+    def scores(self, step: int) -> np.ndarray:
+        """An entry for each document that reached a filter with a `HISTOGRAM`."""
+        return self.entries[self.entries["rule"] == SCORED + step]
+
+    def renumbered(self, documents: np.ndarray) -> Self:
+        """`documents` has each record's index in the piece's table, or -1 if it is not there."""
+        entries = self.entries[documents[self.entries["document"]] >= 0]
+        entries["document"] = documents[entries["document"]]
+        return replace(self, entries=entries)
+
+    def write(self, piece: str, store: Store) -> None:
+        Derived(store, piece, VERDICTS).write(self.entries, [list(map(list, self.rules)), self.unspaced])
+
+    @classmethod
+    def read(cls, piece: str, store: Store) -> Self:
+        entries, (rules, unspaced) = Derived(store, piece, VERDICTS).read()
+        return cls(entries, [Rule(*rule) for rule in rules], unspaced)

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import orjson
-from xxhash import xxh3_64
 
 from shardmill.base.errors import DamagedStore
-from shardmill.base.store import Store
+from shardmill.base.store import CHECKSUM_BYTES, Store
 
 KIND = "derived"
-_SUM, _SIZE = 8, 4
+_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,11 @@ class Derived:
 
     def write(self, array: np.ndarray, summary: Any = None) -> None:
         tail = orjson.dumps([np.lib.format.dtype_to_descr(array.dtype), summary])
-        parts: list[Any] = [array.view(np.uint8).data, tail, len(tail).to_bytes(_SIZE, "little")]
-        total = xxh3_64()
-        for part in parts:
-            total.update(part)
-        self.store.put(KIND, self.key, [total.digest(), *parts])
+        self.store.put_checked(KIND, self.key, [array.view(np.uint8).data, tail, len(tail).to_bytes(_SIZE, "little")])
 
     def find(self) -> tuple[np.ndarray, Any] | None:
         """None unless it is there and whole."""
-        if (data := _checked(self.store, self.key)) is None:
+        if (data := self.store.checked(KIND, self.key)) is None:
             return None
         end = len(data) - _SIZE - int.from_bytes(data[-_SIZE:], "little")
         fields, summary = orjson.loads(data[end:-_SIZE])
@@ -52,22 +47,20 @@ class Derived:
 
     def part(self, start: int, size: int) -> bytes:
         """Some bytes of the array, which the caller checks. A missing entry gives none."""
+        start += CHECKSUM_BYTES
         try:
             descriptor = os.open(self._own_file, os.O_RDONLY)
         except FileNotFoundError:  # a small entry may be in a pack
-            return (self.store.get(KIND, self.key) or b"")[_SUM + start : _SUM + start + size]
+            return (self.store.get(KIND, self.key) or b"")[start : start + size]
         try:
-            return os.pread(descriptor, size, _SUM + start)
+            return os.pread(descriptor, size, start)
         finally:
             os.close(descriptor)
 
     def damaged(self) -> DamagedStore:
         """Removes every damaged entry of this kind, so that one more attempt is enough."""
-        for key in [
-            *(path.name for path in (self.store.root / KIND).glob("*/[!.]*")),
-            *self.store.packed(KIND),
-        ]:
-            _checked(self.store, key)
+        for key in self.store.all_keys(KIND):
+            self.store.checked(KIND, key)
         return DamagedStore(
             f"The store's {KIND}/{self.key} was missing or altered. Build again to remake it."
         )
@@ -75,13 +68,3 @@ class Derived:
     @cached_property
     def _own_file(self) -> str:
         return str(self.store.path(KIND, self.key))
-
-
-def _checked(store: Store, key: str) -> memoryview | None:
-    if (found := store.get(KIND, key)) is None:
-        return None
-    data = memoryview(found)
-    if xxh3_64(data[_SUM:]).digest() == data[:_SUM]:
-        return data[_SUM:]
-    store.discard(KIND, key)
-    return None

@@ -44,8 +44,8 @@ def find_filter_files(
         else:
             path, pinned_name, commit = _from_hub(name, recipe.folders, pins, locked)
         key = digest("sha256", ascii(str(path)), stamp(path.stat()))
-        if (sha256 := store.note(key)) is None:
-            store.put_note(key, sha256 := file_sha256(path))
+        if (sha256 := store.memo(key)) is None:
+            store.put_memo(key, sha256 := file_sha256(path))
         if locked and all(pin.digest != sha256 for pin in pins):
             raise ShardmillError(
                 f"{pinned_name}, which a filter reads, differs from the lock's. Restore it, or build without --locked."

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.documents import bounds_of
-from shardmill.filters.scripts import UNSPACED
+from shardmill.filters.scripts import count_unspaced
+from shardmill.filters.words import LINE, MEMO, MEMO_BITS, WORD, character_kinds, count_repeats, split_lines, split_words
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,17 @@ class Items:
     def counts(self) -> np.ndarray:
         return np.diff(self.firsts)
 
-    @cached_property
-    def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.counts)), self.counts)
-
     def sum(self, values: np.ndarray) -> np.ndarray:
         """For each text, the sum of its items' `values`."""
         sums, filled = np.zeros(len(self.counts), np.int64), self.counts > 0
         sums[filled] = np.add.reduceat(values, self.firsts[:-1][filled], dtype=np.int64)
         return sums
 
-    def where(self, chosen: np.ndarray) -> "Items":
-        return Items(self.values.compress(chosen), bounds_of(self.sum(chosen)))
-
     def repeats(self) -> np.ndarray:
-        """Which items have the hash of an earlier one of their text."""
-        from shardmill.filters.words import mark_repeats
-
-        repeated, room = np.zeros(len(self.values), bool), 4 * int(self.counts.max(initial=0)) + 2
-        mark_repeats(self.values, self.firsts, np.empty(room, np.uint32), repeated)
-        return repeated
+        """For each text, its lines that are not blank, those that repeat an earlier one, and their characters."""
+        counts, room = np.zeros((3, len(self.counts)), np.int64), 8 * int(self.counts.max(initial=0)) + 2
+        count_repeats(self.values, self.firsts, np.empty(room, np.uint32), counts)
+        return counts
 
 
 @dataclass(eq=False)
@@ -69,14 +61,10 @@ class Texts:
 
     @cached_property
     def words(self) -> Items:
-        from shardmill.filters.words import WORD, split_words
-
-        return self._split(split_words, WORD)
+        return self._split(split_words, WORD, np.zeros(1 << MEMO_BITS, MEMO))
 
     @cached_property
     def lines(self) -> Items:
-        from shardmill.filters.words import LINE, split_lines
-
         return self._split(split_lines, LINE)
 
     def count(self, part: str) -> np.ndarray:
@@ -85,17 +73,12 @@ class Texts:
     @cached_property
     def unspaced(self) -> np.ndarray:
         """Which texts are mostly in a script that puts no spaces between words."""
-        places = np.flatnonzero(self.points >= UNSPACED[0][0])
-        points = self.points[places]
-        found = np.logical_or.reduce([(first <= points) & (points <= last) for first, last, _ in UNSPACED])
-        return 3 * np.diff(np.searchsorted(places[found], self.bounds)) > self.lengths
+        return 3 * count_unspaced(self.points, self.bounds) > self.lengths
 
-    def _split(self, kernel: Any, dtype: np.dtype) -> Items:
-        from shardmill.filters.words import character_kinds
-
+    def _split(self, kernel: Any, dtype: np.dtype, *room: np.ndarray) -> Items:
         # Untouched pages cost nothing, so there is room for an item at every character.
         values, firsts = np.empty(len(self.points) + 2, dtype), np.zeros(len(self) + 1, np.int64)
-        kernel(self.points, self.bounds, character_kinds(), values, firsts)
+        kernel(self.points, self.bounds, character_kinds(), values, firsts, *room)
         return Items(values[: firsts[-1]], firsts)
 
 

@@ -19,6 +19,9 @@ OPENS_SENTENCE = 1 << 14
 WORD = np.dtype([("hash", "<u8"), ("length", "<u4"), ("kinds", "<u4")])
 # A line's `start` and `stop` leave out the white space around it, and its `hash` and `length` do not.
 LINE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("hash", "<u8"), ("length", "<i8")])
+# Where the words of a recent stretch with punctuation are, by the stretch's hash.
+MEMO, MEMO_BITS = np.dtype([("hash", "<u8"), ("first", "<u4"), ("count", "<u4")]), 15
+_LONGEST_MEMO = 64  # characters. The hashes of much longer stretches can be made to collide
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _EDGES = "…,:;!?¿؟¡()[]{}<>_#*&。？！，、；：～·।،۔؛٪—–"
 _QUOTES = "'\"”“`‘´’‚„»«「」『』（）〔〕【】《》〈〉"
@@ -68,6 +71,7 @@ def _packed(words: str) -> np.ndarray:
 _ABBREVIATIONS, _UNIT_NAMES = _packed(f"{_TITLES} {_MONTHS} {_STATES}"), _packed(_UNITS)
 _CLITICS, _NEGATION = _packed("s S m d re ve ll"), _packed("n't")
 _DOT, _COMMA, _APOSTROPHE, _CURLY, _SLASH, _AT, _HYPHEN, _PLUS, _PERCENT, _COLON = _points(".,'’/@-+%:")
+_BLANK = ord(" ")
 _OPERATORS = tuple(_points("+-*^"))
 
 
@@ -225,7 +229,7 @@ def _mark_sentences(words: np.ndarray, first: int, stop: int, ended: bool) -> bo
     for at in range(first, stop):
         word = words[at]
         if word.kinds & CONTENT:
-            word.kinds, ended = word.kinds | OPENS_SENTENCE * ended, False
+            word.kinds, ended = word.kinds & ~OPENS_SENTENCE | OPENS_SENTENCE * ended, False
         elif word.length == 1 and word.kinds & TERMINAL:
             ended = True
     return ended
@@ -233,7 +237,12 @@ def _mark_sentences(words: np.ndarray, first: int, stop: int, ended: bool) -> bo
 
 @kernel
 def split_words(
-    points: np.ndarray, bounds: np.ndarray, kinds: np.ndarray, words: np.ndarray, firsts: np.ndarray
+    points: np.ndarray,
+    bounds: np.ndarray,
+    kinds: np.ndarray,
+    words: np.ndarray,
+    firsts: np.ndarray,
+    memo: np.ndarray,
 ) -> None:
     """Each text is followed by a line feed. `words` has room for a word at every character, and two more."""
     count = np.int64(0)
@@ -252,11 +261,20 @@ def split_words(
                 word.hash, word.length, word.kinds = total, at - start, seen | OPENS_SENTENCE * ended
                 count, ended = count + 1, False
             elif at > start:
-                after = _split(points, kinds, np.int64(start), np.int64(at), words, count)
+                known = memo[total >> np.uint64(64 - MEMO_BITS)]
+                if known.hash == total and known.count and np.int64(at - start) <= _LONGEST_MEMO:
+                    for offset in range(known.count):
+                        words[count + np.int64(offset)] = words[np.int64(known.first) + np.int64(offset)]
+                    after = count + np.int64(known.count)
+                else:
+                    after = _split(points, kinds, np.int64(start), np.int64(at), words, count)
+                known.hash, known.first, known.count = total, count, after - count
                 ended = _mark_sentences(words, count, after, ended)
                 count = after
             ended |= kind & BREAK != 0
             at += np.uint64(1)
+            while np.int64(at) < bounds[text + 1] and points[at] == _BLANK:
+                at += np.uint64(1)
         firsts[text + 1] = count
 
 
@@ -285,16 +303,20 @@ def split_lines(
 
 
 @kernel
-def mark_repeats(items: np.ndarray, firsts: np.ndarray, slots: np.ndarray, repeated: np.ndarray) -> None:
-    """A slot holds an item's place in its text, from 1. `slots` has room for four times a text's items."""
+def count_repeats(lines: np.ndarray, firsts: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
+    """A slot holds a line's place in its text, from 1. `slots` has room for eight times a text's lines."""
     for text in range(len(firsts) - 1):
-        first, bits = firsts[text], 1
-        while 1 << bits < 2 * (firsts[text + 1] - first):
+        own, bits = lines[firsts[text] : firsts[text + 1]], 1
+        while 1 << bits < 4 * len(own):
             bits += 1
-        for slot in range(1 << bits):
-            slots[slot] = 0
-        for item in range(first, firsts[text + 1]):
-            at = np.int64(items[item].hash * _MIX >> np.uint64(64 - bits))
-            while slots[at] and items[first + slots[at] - 1].hash != items[item].hash:
-                at = (at + 1) & ((1 << bits) - 1)
-            repeated[item], slots[at] = slots[at] != 0, item - first + 1
+        slots[: 1 << bits] = 0
+        for number in range(len(own)):
+            line = own[number]
+            if line.start < line.stop:
+                at = np.int64(line.hash * _MIX >> np.uint64(64 - bits))
+                while slots[at] and own[np.int64(slots[at]) - 1].hash != line.hash:
+                    at = (at + 1) & ((1 << bits) - 1)
+                counts[0, text] += 1
+                counts[1, text] += slots[at] != 0
+                counts[2, text] += line.length * (slots[at] != 0)
+                slots[at] = number + 1

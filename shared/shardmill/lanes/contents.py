@@ -1,7 +1,9 @@
 """What a piece's records hold for one lane, up to the point where they are tokenized."""
 
+import copy
+import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,8 +12,8 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.filters.chain import Stages
 from shardmill.filters.redaction import EXAMPLES, redacted
-from shardmill.filters.texts import Texts
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.entries import entry_maker, reader_for
 from shardmill.lanes.job import Job
@@ -67,16 +69,29 @@ class PieceContents:
         self.records, self._read = len(self.entries) + self.account.dropped.total(), self.entries
         if job.kind == "text" and job.clean:
             self._clean()
+        self._rewritten: list[str] | None = None  # the entries' texts as the filters leave them, once known
 
     def reject(self, row: int, rejected: Rejected) -> None:
         self.account.reject(row, rejected, self._job.redact)
         self.rejected.setdefault(rejected.reason, []).append(row)
 
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return np.array([entry[0] for entry in self.entries], np.uint32)
+
     def keep(self, rows: Collection[int]) -> None:
-        """Leaves the entries that became documents."""
-        if len(rows) < len(self.entries):
-            self.entries = [entry for entry in self.entries if entry[0] in rows]
-            self.__dict__.pop("stages", None)
+        """Leaves only the entries at `rows`."""
+        if not (wanted := np.isin(self.rows, list(rows))).all():
+            self._rewritten = self.stages.final(wanted) if self._job.filters.rewrites else None
+            self.entries, self.rows = list(itertools.compress(self.entries, wanted)), self.rows[wanted]
+            vars(self).pop("stages", None)
+
+    def only(self, rows: np.ndarray) -> "PieceContents":
+        """Like `keep`, on a copy that shares the account."""
+        if len(rows) == len(self.rows) and (rows == self.rows).all():
+            return self
+        (chosen := copy.copy(self)).keep(rows.tolist())
+        return chosen
 
     def _note_redaction(self, entry: Entry, original: Entry) -> Entry:
         """Counts the addresses in what is trained. The record keeps the origin that it has in any other lane."""
@@ -88,15 +103,15 @@ class PieceContents:
         return entry[0], entry[1], original[2], entry[3]
 
     @cached_property
-    def stages(self) -> list[Texts]:
-        """The texts as each filter gets them, and as the last leaves them."""
-        return self._job.filters.stages([_as_text(entry[1]) for entry in self.entries])
+    def stages(self) -> Stages:
+        return Stages(self._job.filters, [_as_text(entry[1]) for entry in self.entries])
 
     def final(self) -> list[Any]:
-        """What is tokenized. A text that is rewritten to nothing will be dropped, and holds its place until then."""
+        """What is tokenized. A text that is rewritten to nothing is dropped, and keeps its hash by staying as it was."""
         values = [entry[1] for entry in self.entries]
         if self._job.filters.rewrites:
-            values = [text or value for value, text in zip(values, self.stages[-1].strings, strict=True)]
+            rewritten = self._rewritten or self.stages.final(np.ones(len(values), bool))
+            values = [text or value for value, text in zip(values, rewritten, strict=True)]
         if self.passages and self._job.kind == "text":
             # A lane's functions return plain strings, which must keep their place in the continuous text.
             passages = (self.passages.get(entry[0]) for entry in self.entries)
@@ -147,18 +162,6 @@ class PieceContents:
                 self.entries.append((row, text, origin, 0))
             else:
                 self.reject(row, Rejected("clean", broken=False))
-
-
-def contents_of(job: Job, piece: Piece, rows: Sequence[int]) -> PieceContents:
-    """For a piece that is tokenized already, and whose documents are at `rows`."""
-    contents = PieceContents(job, piece)
-    contents.keep(set(rows))
-    if [entry[0] for entry in contents.entries] != rows:
-        raise ShardmillError(
-            "`transform` or `clean` now drops records that it kept when they were tokenized. It must give the same "
-            "answer every time. After changing what it depends on, change its file or `options` too."
-        )
-    return contents
 
 
 def _as_text(value: str | Conversation) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from shardmill.base.digests import digest
 from shardmill.base.store import Store
-from shardmill.filters.chain import Chain
+from shardmill.filters.chain import VERDICTS, Chain
 from shardmill.filters.derived import Derived
 from shardmill.filters.near import SHINGLES, SKETCHES
 from shardmill.filters.redaction import REDACTION_VERSION
@@ -19,6 +19,8 @@ from shardmill.tokenizing.files import TokenizerFiles
 # Raise this when the same record and options give other tokens, so that stored pieces are not reused.
 TOKENS_VERSION = 5
 HASHES = "hashes-1"
+# A piece's keys under all filters start with the same so many digits, under which its measures are stored.
+SHARED_DIGITS = 20
 NO_FILTERS = Chain()
 
 
@@ -66,7 +68,7 @@ class Job:
     @cached_property
     def derived(self) -> list[str]:
         """The names of what `tokenize_piece` stores beside a piece's tokens."""
-        verdicts = [self.filters.name] if self.filters.steps else []
+        verdicts = [VERDICTS] if self.filters.steps else []
         return verdicts + [SHINGLES, SKETCHES] * self.sketched + [HASHES] * self.hashed + self.groups
 
     @property
@@ -78,4 +80,16 @@ class Job:
         return all(Derived(store, key, name).exists() for name in self.derived)
 
     def piece_key(self, piece_digest: str) -> str:
+        """What filters drop is not tokenized, so they decide the key's end."""
+        key = self.unfiltered_key(piece_digest)
+        if not self.filters.steps:
+            return key
+        return key[:SHARED_DIGITS] + digest(self.filters.key, self.sketches_all)[SHARED_DIGITS:]
+
+    def unfiltered_key(self, piece_digest: str) -> str:
         return digest(self.key, piece_digest)
+
+    @property
+    def sketches_all(self) -> bool:
+        """A removed record and its near-copies must be found even among the documents that filters drop."""
+        return self.sketched and self.hashed

@@ -1,23 +1,27 @@
-"""The task that reads one piece and stores its tokens. It costs a few times the piece's size in memory."""
+"""The task that reads one piece, judges its records, and stores the tokens of those that the filters keep.
+
+A record that a filter drops is a row of the piece's table with no tokens. The task costs a few times the piece's size
+in memory.
+"""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 
 from shardmill.base.documents import TABLE, Documents, bounds_of, hashes_of, last_parts, sums_of
 from shardmill.base.errors import DamagedStore, ShardmillError
-from shardmill.base.store import Store
-from shardmill.filters.chain import Chain
+from shardmill.base.store import PieceAccount, Store
+from shardmill.filters.chain import VERDICTS, Chain
 from shardmill.filters.derived import Derived
 from shardmill.filters.near import SHINGLES, SKETCHES, store_sketches
-from shardmill.lanes.contents import PieceContents, contents_of
+from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.detection import detect
 from shardmill.lanes.inputs import Inputs
-from shardmill.lanes.job import HASHES, Job
+from shardmill.lanes.job import HASHES, SHARED_DIGITS, Job
 from shardmill.lanes.records import Entry
 from shardmill.lanes.sampling import RecordSample
 from shardmill.recipe.filters import near_threshold
@@ -35,20 +39,14 @@ def tokenize_piece(
     job: Job, file: InputFile, reading: Reading, span: PieceRange, store: Store
 ) -> tuple[str, bool]:
     """Returns the piece's digest, and whether it had to be tokenized."""
-    # A new threshold needs no text, and so no download.
-    piece = cache(lambda: read_piece(file, span, store))
     try:
         with collector_paused():
-            known = known_digest(file, span, store) if job.derived else None
-            key = job.piece_key(piece_digest := known or piece().digest)
-            if head := store.head(key):
-                rows = head[1]["row"]
-                read = cache(lambda: contents_of(job, piece(), rows[last_parts(rows)].tolist()))
-                _screen(job, key, rows, read, store)
-                return piece_digest, False
-            contents, table = _tokenize(job, piece(), key := job.piece_key(piece().digest), store)
-            _screen(job, key, table["row"], lambda: contents, store)
-            return piece().digest, True
+            # A stricter threshold needs no text, and so no download.
+            if job.derived and (known := known_digest(file, span, store)):
+                with suppress(_NeedsText):
+                    return known, _PieceTask(job, known, None, store).run()
+            piece = read_piece(file, span, store)
+            return piece.digest, _PieceTask(job, piece.digest, piece, store).run()
     except DamagedStore:
         forget_cut(file, reading, store)
         raise
@@ -77,51 +75,151 @@ def encoder_for(job: Job) -> Encoder:
     return _encoders[job.key]
 
 
-def _tokenize(job: Job, piece: Piece, key: str, store: Store) -> tuple[PieceContents, np.ndarray]:
-    sample = RecordSample(piece)
-    contents = PieceContents(job, piece, sample)
-    entries, final = contents.entries, contents.final()
-    if job.clean or job.filters.rewrites:
-        for entry, text in zip(entries, final, strict=True):
-            sample.rewrite(entry[0], text)
-    for row, passage in contents.passages.items():
-        sample.mark(row, passage)
-    encoded = encoder_for(job).encode(final)
-    for position, rejected in sorted(encoded.rejected.items()):
-        contents.reject(entries[position][0], rejected)
-    if encoded.rejected:
-        contents.keep(
-            {entry[0] for position, entry in enumerate(entries) if position not in encoded.rejected}
+class _NeedsText(Exception):
+    """The store lacks something that only the piece's records can give."""
+
+
+class _PieceTask:
+    """Makes whatever the store lacks of a piece. What it stores does not depend on what it finds there."""
+
+    def __init__(self, job: Job, piece_digest: str, piece: Piece | None, store: Store) -> None:
+        self._job, self._piece, self._store = job, piece, store
+        self._key, self._unfiltered = job.piece_key(piece_digest), job.unfiltered_key(piece_digest)
+        self._shared = self._key[:SHARED_DIGITS]
+        self._latest = Derived(store, self._shared, "latest")  # names the key that was last stored with filters
+
+    def run(self) -> bool:
+        """Returns whether it had to tokenize."""
+        head = self._store.head(self._key)
+        if head and (not self._job.filters.steps or self._derived(VERDICTS).exists()):
+            table, tokenized = head[1], False
+        else:
+            table, tokenized = self._store_documents()
+        self._store_derived(table)
+        return tokenized
+
+    def _store_documents(self) -> tuple[np.ndarray, bool]:
+        earlier = self._earlier()
+        rows = _record_rows(next(iter(earlier.values()))[1]) if earlier else self._contents.rows
+        verdicts = self._job.filters.judge(self._shared, rows, lambda: self._at(rows).stages, self._store)
+        kept = np.delete(rows, verdicts.dropped["document"])
+        source = next((key for key, (_, old) in earlier.items() if np.isin(kept, _tokenized_rows(old)).all()), None)
+        account, documents = self._copy(source, earlier[source][0], kept) if source else self._tokenize(rows, kept)
+        table, lasts = _with_dropped(documents.table, rows, kept)
+        if source and len(table) == len(earlier[source][1]):
+            self._copy_derived(source)
+        account = replace(account, extra_parts=len(table) - int((lasts >= 0).sum()))
+        self._store.put_piece(self._key, account, replace(documents, table=table))
+        if self._job.filters.steps:
+            verdicts.renumbered(lasts).write(self._key, self._store)
+            self._latest.write(np.zeros(0), self._key)
+        return table, not source
+
+    def _earlier(self) -> dict[str, tuple[PieceAccount, np.ndarray]]:
+        """The piece as it was stored under other filters."""
+        keys = [latest[1]] if (latest := self._latest.find()) else []
+        keys += [self._unfiltered] if self._job.filters.steps else []
+        return {key: head for key in keys if (head := self._store.head(key)) and head[0].reusable}
+
+    def _copy(self, source: str, account: PieceAccount, kept: np.ndarray) -> tuple[PieceAccount, Documents]:
+        documents = self._store.documents(source)
+        self._store.put_memo(self._key, self._store.sample(source), "samples")
+        return account, documents.take(np.flatnonzero(np.isin(documents.table["row"], kept)))
+
+    def _copy_derived(self, source: str) -> None:
+        lacking = {VERDICTS, SKETCHES, SHINGLES} if self._job.sketches_all else {VERDICTS}
+        for name in set(self._job.derived) - lacking:
+            if found := Derived(self._store, source, name).find():
+                self._derived(name).write(*found)
+
+    def _tokenize(self, rows: np.ndarray, kept: np.ndarray) -> tuple[PieceAccount, Documents]:
+        _require_rows(self._contents, rows)
+        job, contents, sample = self._job, self._contents.only(kept), self._sample
+        entries, final = contents.entries, contents.final()
+        if job.clean or job.filters.rewrites:
+            for entry, text in zip(entries, final, strict=True):
+                sample.rewrite(entry[0], text)
+        for row, passage in contents.passages.items():
+            sample.mark(row, passage)
+        encoded = encoder_for(job).encode(final)
+        for position, rejected in sorted(encoded.rejected.items()):
+            contents.reject(entries[position][0], rejected)
+        contents.account.flagged.update(encoded.flagged)
+        account = replace(
+            contents.account.close(self._text.rows, contents.records),
+            rejected={reason: sorted(own) for reason, own in contents.rejected.items()},
+            reusable=not (encoded.rejected or any(encoded.flagged.values())),
         )
-    contents.account.flagged.update(encoded.flagged)
-    table = _table(encoded, entries)
-    account = contents.account.close(piece.rows, contents.records)
-    rows = {reason: sorted(own) for reason, own in contents.rejected.items()}
-    account = replace(account, rejected=rows, extra_parts=len(table) - len(contents.entries))
-    sample.save(key, store)
-    store.put_piece(key, account, Documents(encoded.ids, encoded.mask, table))
-    return contents, table
+        sample.save(self._key, self._store)
+        return account, Documents(encoded.ids, encoded.mask, _table(encoded, entries))
+
+    def _store_derived(self, table: np.ndarray) -> None:
+        """These arrays have an entry for each row of `table`. A conversation is sketched at its last part."""
+        job = self._job
+        if not (missing := {name for name in job.derived if not self._derived(name).exists()}):
+            return
+        lasts = last_parts(table["row"])
+        rows, parts = table["row"][lasts], np.diff(lasts, prepend=-1)
+        if missing & {SKETCHES, SHINGLES}:
+            sketched = lasts if job.sketches_all else lasts[table["length"][lasts] > 0]
+            compared = self._at(table["row"][sketched]).compared(encoder_for(job))
+            texts = dict(zip(sketched.tolist(), compared, strict=True))
+            store_sketches(self._key, [texts.get(at, "") for at in range(len(table))], self._store)
+        if HASHES in missing:
+            self._derived(HASHES).write(self._at(rows).hashes().repeat(parts))
+        for name in missing.intersection(job.groups):
+            self._derived(name).write(self._at(rows).groups().repeat(parts))
+
+    def _derived(self, name: str) -> Derived:
+        return Derived(self._store, self._key, name)
+
+    @property
+    def _text(self) -> Piece:
+        if self._piece is None:
+            raise _NeedsText
+        return self._piece
+
+    @cached_property
+    def _sample(self) -> RecordSample:
+        return RecordSample(self._text)
+
+    @cached_property
+    def _contents(self) -> PieceContents:
+        return PieceContents(self._job, self._text, self._sample)
+
+    def _at(self, rows: np.ndarray) -> PieceContents:
+        _require_rows(contents := self._contents.only(rows), rows)
+        return contents
 
 
-def _screen(
-    job: Job, key: str, rows: np.ndarray, contents: Callable[[], PieceContents], store: Store
-) -> None:
-    """Makes whichever of `job.derived` the store lacks, in line with the table's `rows`.
+def _require_rows(contents: PieceContents, rows: np.ndarray) -> None:
+    if not np.array_equal(contents.rows, rows):
+        raise ShardmillError(
+            "`transform` or `clean` now keeps other records than when they were tokenized. It must give the same "
+            "answer every time. After changing what it depends on, change its file or `options` too."
+        )
 
-    A conversation is judged and sketched as a whole, at its last part.
+
+def _record_rows(table: np.ndarray) -> np.ndarray:
+    return table["row"][last_parts(table["row"])]
+
+
+def _tokenized_rows(table: np.ndarray) -> np.ndarray:
+    return table["row"][table["length"] > 0]
+
+
+def _with_dropped(table: np.ndarray, rows: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The table with an empty row for each record that is not `kept`, and each record's last index in it.
+
+    That index is -1 for a record that the encoder refused.
     """
-    missing = {name for name in job.derived if not Derived(store, key, name).exists()}
-    lasts = last_parts(rows)
-    parts = np.diff(lasts, prepend=-1)
-    if job.filters.steps and job.filters.name in missing:
-        job.filters.judge(key, len(lasts), lambda: contents().stages, store, lasts)
-    if missing & {SKETCHES, SHINGLES}:
-        texts = dict(zip(lasts.tolist(), contents().compared(encoder_for(job)), strict=True))
-        store_sketches(key, [texts.get(at, "") for at in range(len(rows))], store)
-    if HASHES in missing:
-        Derived(store, key, HASHES).write(contents().hashes().repeat(parts))
-    for name in missing.intersection(job.groups):
-        Derived(store, key, name).write(contents().groups().repeat(parts))
+    is_kept = np.isin(rows, kept)
+    parts = (~is_kept).astype(np.int64)
+    parts[np.isin(rows, table["row"])] = np.diff(last_parts(table["row"]), prepend=-1)
+    whole = np.zeros(parts.sum(), TABLE)
+    whole["row"] = rows.repeat(parts)
+    whole[is_kept.repeat(parts)] = table
+    return whole, np.where(parts, np.cumsum(parts) - 1, -1)
 
 
 def _table(encoded: Encoded, entries: list[Entry]) -> np.ndarray:
@@ -155,8 +253,6 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
     except ShardmillError as error:
         raise ShardmillError(f"Lane `{lane}`: {error}") from None
     sketched, hashed = _is_sketched(lane, inputs.recipe), bool(inputs.removals)
-    if sketched:
-        import shardmill.filters.minhash  # noqa: F401 - once, and not in every worker
     for name in inputs.recipe.sources_of(lane):
         source, files = inputs.recipe.sources[name], [extent.file for extent in inputs.extents[name]]
         if files:

@@ -66,4 +66,4 @@ class RecordSample:
             self._kept[row]["passage"] = passage.lead, passage.last
 
     def save(self, key: str, store: Store) -> None:
-        store.put_note(key, list(self._kept.items()), "samples")
+        store.put_memo(key, list(self._kept.items()), "samples")

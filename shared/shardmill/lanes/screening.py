@@ -14,7 +14,7 @@ from shardmill.base.digests import digest
 from shardmill.base.documents import with_other_parts
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount, Store
-from shardmill.filters.chain import BuiltIn, Chain, Rule
+from shardmill.filters.chain import BuiltIn, Chain, Rule, Verdicts
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes, is_in
 from shardmill.filters.near import SKETCHES, NearIndex, Signatures
@@ -87,7 +87,8 @@ def _removed_tokens(part: LanePiece) -> list[tuple[int, int]]:
     if not len(indexes := _removed(part)):
         return []
     _, firsts, counts = np.unique(part.table["row"][indexes], return_index=True, return_counts=True)
-    return part.table[indexes[firsts[counts == 1]]][["length", "hash"]].tolist()
+    table = part.table[indexes[firsts[counts == 1]]]
+    return table[table["length"] > 0][["length", "hash"]].tolist()
 
 
 def removed_signatures(lane: str, inputs: Inputs) -> Signatures | None:
@@ -174,7 +175,7 @@ class Screening:
     def _histograms(self, parts: Sequence[LanePiece]) -> Iterator[tuple[Histogram, list[DroppedExample]]]:
         def read(at: int) -> Iterator[Scored]:
             for part in parts:
-                found = self._filters.scores(at, part.key, part.store)
+                found = Verdicts.read(part.key, part.store).scores(at)
                 for drop in (drop for drop in part.drops if drop.reason in (REMOVED, NEAR_REMOVED)):
                     found = found[~np.isin(found["document"], drop.indexes)]
                 yield Scored(part, found["document"], found["value"])
@@ -187,23 +188,24 @@ class Screening:
                     yield found
 
     def _filter(self, part: LanePiece) -> None:
-        verdicts = self._filters.verdicts(part.key, part.store)
+        verdicts = Verdicts.read(part.key, part.store)
+        dropped = verdicts.dropped
         self._unspaced += verdicts.unspaced
         self._judged += len(part.table)
         self._rules.update(verdicts.rules)
         for number, rule in enumerate(verdicts.rules):
-            failing = _whole_records(part, verdicts.dropped["document"][verdicts.dropped["rule"] == number])
+            failing = part.still_in(dropped["document"][dropped["rule"] == number])
             part.drop(failing, rule.reason, partial(self._causes, part, number))
         if self._judged >= JUDGED_ENOUGH:
             self.report(part.account.dropped)
 
     def _causes(self, part: LanePiece, rule: int) -> np.ndarray:
-        dropped, rules, *_ = self._filters.verdicts(part.key, part.store)
-        dropped = dropped[dropped["rule"] == rule]
+        verdicts = Verdicts.read(part.key, part.store)
+        dropped, limit = verdicts.entries[verdicts.entries["rule"] == rule], verdicts.rules[rule].limit
         causes = part.blank_causes(dropped["document"])
         causes["label"] = dropped["label"]
-        if rules[rule].limit is not None:
-            causes["value"], causes["limit"] = dropped["value"], rules[rule].limit
+        if limit is not None:
+            causes["value"], causes["limit"] = dropped["value"], limit
         return causes
 
     def _note_origins(self, examples: Sequence[DroppedExample], jobs: Mapping[str, Job]) -> None:
@@ -221,7 +223,7 @@ class Screening:
                         "redact": redacted_in(source, self._inputs.recipe),
                     }
                     first = min(extent.taken.values()).digest
-                    self._inputs.store.put_note(
+                    self._inputs.store.put_memo(
                         origin_key(self._inputs.recipe.name, source, extent.pin.id, first), origin
                     )
 

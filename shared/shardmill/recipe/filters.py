@@ -325,6 +325,9 @@ class Filtering(Model):
         "`2001:db8::1`, in every string of a record.",
     )
     filters: Filters = Field((), description="Quality, language and your own filters, run in order.")
+    drop_unspaced: bool = Field(
+        False, description="Let the quality filters drop text in scripts without spaces, instead of stopping."
+    )
     dedup: Dedup = Field("none", description="Drop copies, or near-copies too, within the lane.")
 
     @property

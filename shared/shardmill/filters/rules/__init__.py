@@ -7,7 +7,8 @@ ENGLISH    true if its rules assume spaces between words
 ON_DEMAND  true if it is slow, so that it is given only the texts that earlier filters kept
 HISTOGRAM  the measure whose spread `inspect` draws
 check      `check(options)` refuses wrong options before any work
-rewrite    `rewrite(texts, options)` returns new texts. `REWRITING` names the options that decide them
+rewrite    `rewrite(texts, options)` returns new texts. `REWRITING` names the options that decide them,
+           and the measure `left` is their length
 
 If the options' `needs` names a function or a file, `measure` and `check` get it as a last argument.
 """

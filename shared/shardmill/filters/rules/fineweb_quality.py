@@ -10,12 +10,12 @@ ENGLISH = True
 
 
 def measure(texts: Texts, options: FineWebQuality) -> dict[str, np.ndarray]:
-    lines = texts.lines.where(texts.lines["stop"] > texts.lines["start"])
+    lines, (count, _, repeated) = texts.lines, texts.lines.repeats()
+    filled = lines["stop"] > lines["start"]
     punctuated = character_kinds()[texts.points[lines["stop"] - 1]] & TERMINAL != 0
-    characters = texts.lines.sum(texts.lines["length"])
     return {
-        "punctuated_lines": share(lines.sum(punctuated), lines.counts),
-        "short_lines": share(lines.sum(lines["length"] <= options.short_line), lines.counts),
-        "repeated_line_chars": share(lines.sum(lines["length"] * lines.repeats()), characters),
+        "punctuated_lines": share(lines.sum(filled & punctuated), count),
+        "short_lines": share(lines.sum(filled & (lines["length"] <= options.short_line)), count),
+        "repeated_line_chars": share(repeated, lines.sum(lines["length"])),
         "line_breaks": share(texts.count("\n"), texts.words.counts),
     }

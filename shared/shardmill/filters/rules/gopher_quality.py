@@ -1,13 +1,13 @@
 """The quality rules of MassiveText: Rae et al. 2021, "Scaling Language Models", appendix A.1.1."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from shardmill.base.compiling import kernel
-from shardmill.filters.duplicates import is_in
+from shardmill.base.compiling import helper, kernel
 from shardmill.filters.stop_words import STOP_WORDS
-from shardmill.filters.texts import Items, Texts, share
+from shardmill.filters.texts import Texts, share
 from shardmill.filters.words import CONTENT, LETTER
 from shardmill.recipe.filters import GopherQuality
 
@@ -17,13 +17,17 @@ _DOT, _ELLIPSIS, _HASH = map(ord, ".…#")
 
 
 def measure(texts: Texts, options: GopherQuality) -> dict[str, np.ndarray]:
-    words, lines, wanted = texts.words, texts.lines, _hashes_of(options.stop_words or STOP_WORDS["en"])
-    of_words, of_lines = np.zeros((2, len(texts), 4), np.int64)
-    _count_words(words.values, words.firsts, (CONTENT, LETTER), wanted, np.full(len(wanted), -1), of_words)
-    _count_marks(texts.points, lines.values, lines.firsts, of_lines)
-    count, length, alphabetic, stop_words = of_words.T
-    if not options.stop_words:
-        stop_words = np.maximum(stop_words, _in_any_language(words, stop_words < len(wanted) // 2))
+    words, lines, lists = texts.words, texts.lines, options.stop_words and (options.stop_words,)
+    hashes, slots, languages = _stop_words(lists or (STOP_WORDS["en"], *STOP_WORDS.values()))
+    of_words, of_lines = np.zeros((len(texts), 3), np.int64), np.zeros((len(texts), 4), np.int64)
+    found = np.zeros((len(texts), languages.shape[1]), np.uint32)
+    room = hashes.copy(), np.full(len(hashes), -1), np.empty(len(hashes) + 1, np.uint32)
+    _count_words(words.values, words.firsts, (CONTENT, LETTER), of_words)
+    _count_stop_words(words.values, words.firsts, slots, languages, room, found)
+    _count_marks(texts.points, texts.bounds, lines.values, lines.firsts, of_lines)
+    count, length, alphabetic = of_words.T
+    # A text with half of the English stop words is English. Any other gets those of the language that fits best.
+    stop_words = np.where(found[:, 0] >= languages[:, 0].sum() // 2, found[:, 0], found.max(1))
     hashes, ellipses, bullet_lines, ellipsis_lines = of_lines.T
     return {
         "words": count,
@@ -38,71 +42,80 @@ def measure(texts: Texts, options: GopherQuality) -> dict[str, np.ndarray]:
 
 
 @functools.cache
-def _hashes_of(words: tuple[str, ...]) -> np.ndarray:
-    return np.unique(Texts(list(words)).words["hash"])
-
-
-@functools.cache
-def _languages() -> tuple[np.ndarray, np.ndarray]:
-    """The sorted hashes of all stop words, and for each, which languages have it."""
-    own = [_hashes_of(words) for words in STOP_WORDS.values()]
-    hashes = np.unique(np.concatenate(own))
-    return hashes, np.column_stack([np.isin(hashes, each) for each in own]).astype(np.uint8)
-
-
-def _in_any_language(words: Items, wanted: np.ndarray) -> np.ndarray:
-    """For each wanted text, the most stop words that it has of one language."""
-    (hashes, languages), chosen = _languages(), np.repeat(wanted, words.counts)
-    found, owners = words["hash"][chosen], np.repeat(np.flatnonzero(wanted), words.counts[wanted])
-    known = is_in(found, hashes)
-    pairs = np.unique(owners[known] * len(hashes) + np.searchsorted(hashes, found[known]))
-    counts = np.zeros((len(wanted), languages.shape[1]), np.uint8)
-    np.add.at(counts, pairs // len(hashes), languages[pairs % len(hashes)])
-    return counts.max(1)
+def _stop_words(lists: tuple[tuple[str, ...], ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The words' hashes from place 1, a hash table of those places, and for each, which lists have the word."""
+    words = Texts([" ".join(each) for each in lists]).words
+    distinct, places = np.unique(words["hash"], return_inverse=True)
+    languages = np.zeros((len(distinct) + 1, len(lists)), np.uint32)
+    languages[places + 1, np.arange(len(lists)).repeat(words.counts)] = 1
+    slots = np.zeros(32 << len(distinct).bit_length(), np.uint32)
+    for place, value in enumerate(distinct.tolist(), 1):
+        at = (value >> 32) % len(slots)
+        while slots[at]:
+            at = (at + 1) % len(slots)
+        slots[at] = place
+    return np.append(np.uint64(0), distinct), slots, languages
 
 
 @kernel
-def _count_words(
-    words: np.ndarray,
-    firsts: np.ndarray,
-    kinds: tuple[int, int],
-    stop_words: np.ndarray,
-    last_seen: np.ndarray,
-    counts: np.ndarray,
-) -> None:
-    """For each text: the words that are no punctuation, their length, those with a letter, distinct stop words."""
-    (content, letter), top, one = kinds, np.uint64(58), np.uint64(1)
-    openings = np.uint64(0)  # a bit for the first six bits of each stop word's hash
-    for stop_word in stop_words:
-        openings |= one << (stop_word >> top)
+def _count_words(words: np.ndarray, firsts: np.ndarray, kinds: tuple[int, int], counts: np.ndarray) -> None:
+    """For each text: the words that are no punctuation, their length, and those with a letter."""
+    content, letter = kinds
     for text in range(len(firsts) - 1):
-        count = length = alphabetic = found = 0
+        count = length = alphabetic = 0
         for word in words[firsts[text] : firsts[text + 1]]:
             is_proper = word.kinds & content != 0
             count, length = count + is_proper, length + word.length * is_proper
             alphabetic += word.kinds & letter != 0
-            if openings >> (word.hash >> top) & one:
-                for at in range(len(stop_words)):
-                    if stop_words[at] == word.hash and last_seen[at] != text:
-                        found, last_seen[at] = found + 1, text
-        own = counts[text]
-        own[0], own[1], own[2], own[3] = count, length, alphabetic, found
+        counts[text, 0], counts[text, 1], counts[text, 2] = count, length, alphabetic
 
 
 @kernel
-def _count_marks(points: np.ndarray, lines: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+def _count_stop_words(
+    words: np.ndarray, firsts: np.ndarray, slots: np.ndarray, languages: np.ndarray, room: Any, found: np.ndarray
+) -> None:
+    """For each text, the distinct words of each list. Any other word has place 0, so that it takes no other branch."""
+    (hashes, last_seen, places), last = room, np.uint64(len(slots) - 1)
+    for text in range(len(firsts) - 1):
+        count = np.uint64(0)
+        for word in words[firsts[text] : firsts[text + 1]]:
+            hashes[0], at = word.hash, word.hash >> np.uint64(32) & last
+            while hashes[slots[at]] != word.hash:
+                at = (at + np.uint64(1)) & last
+            places[count] = place = slots[at]
+            count += np.uint64(last_seen[place] != text)
+            last_seen[place] = text
+        for place in places[:count]:
+            for language in range(languages.shape[1]):
+                found[text, language] += languages[place, language]
+
+
+@kernel
+def _count_marks(
+    points: np.ndarray, bounds: np.ndarray, lines: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+) -> None:
     """For each text: hash signs, ellipses, and the lines that open with a bullet or end in an ellipsis."""
     for text in range(len(firsts) - 1):
-        hashes = ellipses = bullet_lines = ellipsis_lines = 0
+        counts[text, 0], counts[text, 1] = _hashes_and_ellipses(points[bounds[text] : bounds[text + 1]])
         for place in lines[firsts[text] : firsts[text + 1]]:
-            if place.start == place.stop:
-                continue
-            line, dots = points[place.start : place.stop], 0
-            for point in line:
-                dots = (dots + 1) * (point == _DOT)
-                hashes += point == _HASH
-                ellipses += point == _ELLIPSIS or (dots > 2 and dots % 3 == 0)
-            bullet_lines += line[0] in _BULLETS
-            ellipsis_lines += dots > 2 or line[-1] == _ELLIPSIS
-        own = counts[text]
-        own[0], own[1], own[2], own[3] = hashes, ellipses, bullet_lines, ellipsis_lines
+            if place.start < place.stop:
+                line = points[place.start : place.stop]
+                counts[text, 2] += line[0] in _BULLETS
+                has_dots = len(line) > 2 and line[-3] == _DOT and line[-2] == _DOT and line[-1] == _DOT
+                counts[text, 3] += has_dots or line[-1] == _ELLIPSIS
+
+
+@helper
+def _hashes_and_ellipses(text: np.ndarray) -> tuple[int, int]:
+    """The first loop takes many characters at a time. Few texts need the second."""
+    hashes = ellipses = pairs = dots = 0
+    following = text[1:]
+    for at in range(len(following)):
+        hashes += text[at] == _HASH
+        ellipses += text[at] == _ELLIPSIS
+        pairs += (text[at] == _DOT) & (following[at] == _DOT)
+    for point in text[: len(text) * (pairs > 1)]:
+        dots = (dots + 1) * (point == _DOT)
+        if dots == 3:
+            ellipses, dots = ellipses + 1, 0
+    return hashes, ellipses
