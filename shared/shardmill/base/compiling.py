@@ -9,6 +9,7 @@ Only changes to a kernel's own file are noticed, so a kernel uses no function or
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -134,13 +135,18 @@ def cached_bytes(source: Path, name: str, make: Callable[[], bytes]) -> bytes:
 
 def _compile(function: FunctionType, types: tuple[Any, ...]) -> Any:
     """An LLVM module whose function `entry` takes a pointer to the flattened arguments."""
-    import numba
     from llvmlite import binding
+
+    numba: Any = importlib.import_module("numba")  # its annotations lack what is used here
 
     def numba_type(kind: str, *rest: Any) -> Any:
         if kind == "array":
             return numba.types.Array(numba.from_dtype(rest[0]), rest[1], rest[2], aligned=rest[3])
-        return numba.types.Tuple([numba_type(*item) for item in rest]) if kind == "tuple" else getattr(numba, kind)
+        return (
+            numba.types.Tuple([numba_type(*item) for item in rest])
+            if kind == "tuple"
+            else getattr(numba, kind)
+        )
 
     @numba.extending.intrinsic
     def unflatten(_: Any, pointer: Any) -> Any:

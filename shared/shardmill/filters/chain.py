@@ -201,7 +201,9 @@ class Chain:
             if not kept.any():
                 break
             rewrites_before = sum(place < at for place in self.rewrites)
-            file = Derived(store, key, f"measures-{digest(RULES_VERSION, step.key, rewrites_before, records)}")
+            file = Derived(
+                store, key, f"measures-{digest(RULES_VERSION, step.key, rewrites_before, records)}"
+            )
             measures = self._measures(at, file, kept, stages)
             if step.provides("ENGLISH"):
                 unspaced |= kept & (measures["unspaced"] != 0)
@@ -216,7 +218,9 @@ class Chain:
                     kept &= ~dropped
         return Verdicts(np.concatenate(entries), rules, int((unspaced & ~kept).sum()))
 
-    def _measures(self, at: int, file: Derived, wanted: np.ndarray, stages: "Callable[[], Stages]") -> np.ndarray:
+    def _measures(
+        self, at: int, file: Derived, wanted: np.ndarray, stages: "Callable[[], Stages]"
+    ) -> np.ndarray:
         step, found = self.steps[at], file.find()
         missing = wanted & ~found[0]["measured"] if found else wanted
         if found and not missing.any():
@@ -259,7 +263,7 @@ class Stages:
 
     def __init__(self, chain: Chain, strings: list[str]) -> None:
         self._chain, self._strings = chain, strings
-        self._restart()
+        self._step, self._batch = 0, self._whole()
 
     def before(self, step: int, wanted: np.ndarray) -> Batch:
         """At least the `wanted` texts, as the filter at `step` gets them.
@@ -268,13 +272,15 @@ class Stages:
         smaller, or is about to be rewritten.
         """
         if step < self._step or wanted[self._batch.indexes].sum() < wanted.sum():
-            self._restart()
+            self._step, self._batch = 0, self._whole()
         for at in self._chain.rewrites:
             if self._step <= at < step:
                 rewriter, batch = self._chain.steps[at], self._batch
                 assert isinstance(rewriter, BuiltIn)
                 batch = batch if at == self._step else batch.only(wanted)
-                self._batch = Batch(batch.indexes, rewriter.provides("rewrite")(batch.texts, rewriter.options))
+                self._batch = Batch(
+                    batch.indexes, rewriter.provides("rewrite")(batch.texts, rewriter.options)
+                )
         if step in self._chain.rewrites or 4 * wanted.sum() < len(self._batch.indexes):
             self._batch = self._batch.only(wanted)
         self._step = step
@@ -284,8 +290,8 @@ class Stages:
         """The `wanted` texts as the last filter leaves them."""
         return self.before(len(self._chain.steps), wanted).only(wanted).texts.strings
 
-    def _restart(self) -> None:
-        self._step, self._batch = 0, Batch(np.arange(len(self._strings)), Texts(self._strings))
+    def _whole(self) -> Batch:
+        return Batch(np.arange(len(self._strings)), Texts(self._strings))
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ class Derived:
 
     def write(self, array: np.ndarray, summary: Any = None) -> None:
         tail = orjson.dumps([np.lib.format.dtype_to_descr(array.dtype), summary])
-        self.store.put_checked(KIND, self.key, [array.view(np.uint8).data, tail, len(tail).to_bytes(_SIZE, "little")])
+        self.store.put_checked(
+            KIND, self.key, [array.view(np.uint8).data, tail, len(tail).to_bytes(_SIZE, "little")]
+        )
 
     def find(self) -> tuple[np.ndarray, Any] | None:
         """None unless it is there and whole."""

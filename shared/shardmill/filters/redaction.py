@@ -5,13 +5,13 @@ held-out text still matches it once both are redacted. A text may be JSON or cod
 """
 
 import ipaddress
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from shardmill.base.patterns import lazy_pattern
 from shardmill.sources.passages import Passage
 
 # Raise this when the same text is redacted differently.
@@ -25,21 +25,21 @@ _LETTER = r"(?:[a-zA-ZÀ-ÖØ-öø-ɏͰ-ӿ]|\\+u0(?:0[c-fC-F]|[1-4][0-9a-fA-F])[
 _ALNUM = rf"(?:{_LETTER}|[0-9])"
 _ESCAPE = r"\\(?:[nrt]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})|%[0-9][0-9A-F]"
 _HOST = rf"((?:(?:{_ALNUM}|-){{1,63}}\.){{1,8}}(?:xn--[a-z0-9-]{{2,30}}|{_LETTER}{{2,24}}))"
-_AT_HOST = {sign: re.compile(sign + _HOST) for sign in ("@", "%40")}
-_USER = re.compile(rf"({_ALNUM}(?:{_ALNUM}|[_+-]|\.(?!\.)|(?<=[a-zA-Z])'(?=[a-zA-Z]))*)|{_ESCAPE}")
+_AT_HOST = {sign: lazy_pattern(sign + _HOST) for sign in ("@", "%40")}
+_USER = lazy_pattern(rf"({_ALNUM}(?:{_ALNUM}|[_+-]|\.(?!\.)|(?<=[a-zA-Z])'(?=[a-zA-Z]))*)|{_ESCAPE}")
 _LONGEST_USER = 128
 # As in `icon@2x.png`, `react@18.2.0-rc.next`, `getty@tty1.service` and `x@self.weight`.
-_NO_HOST = re.compile(r"\d+\.\d+\..*|self\..*|.*\.(?:png|jpe?g|gif|svg|webp|avif|js|css|service|transpose)")
+_NO_HOST = lazy_pattern(r"\d+\.\d+\..*|self\..*|.*\.(?:png|jpe?g|gif|svg|webp|avif|js|css|service|transpose)")
 
 _STARTS = r"(?:(?<![0-9A-Za-z])|(?<=\\[nrt])|(?<=%[23][0-9A-F])|(?<=\\u[0-9a-f]{4}))"
-_HAS_IPV4, _HAS_IPV6 = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]"), re.compile(r":[0-9a-fA-F]{1,4}:")
-_IPV4 = re.compile(rf"{_STARTS}(?<![0-9]\.)[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}(?![0-9A-Za-z]|\.[0-9])")
-_IPV6 = re.compile(rf"{_STARTS}[23][0-9a-fA-F]{{3}}(?:::?[0-9a-fA-F]{{1,4}}){{2,7}}(?:::)?(?![0-9A-Za-z])")
-_VERSION_BEFORE = re.compile(
+_HAS_IPV4, _HAS_IPV6 = lazy_pattern(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]"), lazy_pattern(r":[0-9a-fA-F]{1,4}:")
+_IPV4 = lazy_pattern(rf"{_STARTS}(?<![0-9]\.)[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}(?![0-9A-Za-z]|\.[0-9])")
+_IPV6 = lazy_pattern(rf"{_STARTS}[23][0-9a-fA-F]{{3}}(?:::?[0-9a-fA-F]{{1,4}}){{2,7}}(?:::)?(?![0-9A-Za-z])")
+_VERSION_BEFORE = lazy_pattern(
     r"(?:(?i:versi[oó]n[es]?|\b(?:v|ver|rev|revision|release|build|firmware|kernel|patch|sections?|clause|oid)|§|版本)"
     r"(?: is| number)?[\s\\\"'`:=(>.*]{0,8}|[A-Z][a-z]+/|[a-z0-9] ?[=>~<]=)\Z"
 )
-_NETWORK_WORD = re.compile(
+_NETWORK_WORD = lazy_pattern(
     r"(?i)(?<![a-z])(?:ip(?:v4|s)?|addr\w*|host\w*|\w*server|client|dns|ping\w*|gateway|proxy|connect\w*|ssh"
     r"|log(?:ged )?in)(?![a-z])|(?://|@)\Z"
 )

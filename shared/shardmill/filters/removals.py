@@ -16,13 +16,14 @@ from typing import Self
 from shardmill.base.digests import digest
 from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 
 REMOVED_FILE = "shardmill.removed"
 HEADER = """\
 # Records that `shardmill remove` took out of the recipes in this folder. Keep this file private.
 # A line holds a random id, hashes of a record and of its text, its tokens' count and hash, and its MinHash.
 """
-_WORD = re.compile(
+_WORD = lazy_pattern(
     r"id:(?P<id>[0-9a-f]{12}|old-\d+)|near:(?P<near>[a-z0-9+/]{342}==)|(?:(?P<count>\d{1,9}):)?(?P<hash>[0-9a-f]{16})",
     re.IGNORECASE | re.ASCII,
 )

@@ -8,7 +8,16 @@ import numpy as np
 
 from shardmill.base.documents import bounds_of
 from shardmill.filters.scripts import count_unspaced
-from shardmill.filters.words import LINE, MEMO, MEMO_BITS, WORD, character_kinds, count_repeats, split_lines, split_words
+from shardmill.filters.words import (
+    LINE,
+    MEMO,
+    MEMO_BITS,
+    WORD,
+    character_kinds,
+    count_repeats,
+    split_lines,
+    split_words,
+)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class PieceContents:
         return Stages(self._job.filters, [_as_text(entry[1]) for entry in self.entries])
 
     def final(self) -> list[Any]:
-        """What is tokenized. A text that is rewritten to nothing is dropped, and keeps its hash by staying as it was."""
+        """What is tokenized. A text that is rewritten to nothing is dropped, and is left as it was here."""
         values = [entry[1] for entry in self.entries]
         if self._job.filters.rewrites:
             rewritten = self._rewritten or self.stages.final(np.ones(len(values), bool))

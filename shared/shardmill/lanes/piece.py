@@ -86,7 +86,9 @@ class _PieceTask:
         self._job, self._piece, self._store = job, piece, store
         self._key, self._unfiltered = job.piece_key(piece_digest), job.unfiltered_key(piece_digest)
         self._shared = self._key[:SHARED_DIGITS]
-        self._latest = Derived(store, self._shared, "latest")  # names the key that was last stored with filters
+        self._latest = Derived(
+            store, self._shared, "latest"
+        )  # names the key that was last stored with filters
 
     def run(self) -> bool:
         """Returns whether it had to tokenize."""
@@ -103,8 +105,12 @@ class _PieceTask:
         rows = _record_rows(next(iter(earlier.values()))[1]) if earlier else self._contents.rows
         verdicts = self._job.filters.judge(self._shared, rows, lambda: self._at(rows).stages, self._store)
         kept = np.delete(rows, verdicts.dropped["document"])
-        source = next((key for key, (_, old) in earlier.items() if np.isin(kept, _tokenized_rows(old)).all()), None)
-        account, documents = self._copy(source, earlier[source][0], kept) if source else self._tokenize(rows, kept)
+        source = next(
+            (key for key, (_, old) in earlier.items() if np.isin(kept, _tokenized_rows(old)).all()), None
+        )
+        account, documents = (
+            self._copy(source, earlier[source][0], kept) if source else self._tokenize(rows, kept)
+        )
         table, lasts = _with_dropped(documents.table, rows, kept)
         if source and len(table) == len(earlier[source][1]):
             self._copy_derived(source)

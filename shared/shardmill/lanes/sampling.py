@@ -1,13 +1,13 @@
 """Keeps a few of each piece's records, so that `source_fidelity` need not read or download a source again."""
 
 import json
-import re
 from typing import Any
 
 import numpy as np
 import orjson
 
 from shardmill.base.digests import digest
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.shuffling import scramble
 from shardmill.base.store import Store
 from shardmill.sources.formats.base import Piece
@@ -16,7 +16,7 @@ from shardmill.sources.passages import Passage
 RECORDS = 48  # of one piece
 BUDGET = 96 << 10  # bytes of one piece, after which no further record is kept
 LARGEST = 4 << 20
-_WORD, _ADDRESS_LIKE = re.compile(r"[0-9A-Za-zÀ-ӿ_.%+:'@\\-]+"), re.compile(r"@|%40|[0-9]\.[0-9]|:.*:")
+_WORD, _ADDRESS_LIKE = lazy_pattern(r"[0-9A-Za-zÀ-ӿ_.%+:'@\\-]+"), lazy_pattern(r"@|%40|[0-9]\.[0-9]|:.*:")
 
 
 def digest_without_addresses(text: str) -> str:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from shardmill.base.errors import Rejected
+from shardmill.base.patterns import lazy_pattern
 from shardmill.sources.splits import split_named
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded, parsed, truth
 from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS
@@ -50,12 +51,12 @@ _KINDS: dict[Kind, str] = {
     "opinion": r"(user_)?(feedback|rating|vote|thumbs?)",
     "unclear": r"(is_)?(accepted|resolved)|verdict|judge?ment|grade",
 }
-_CUT_OFF = re.compile(
+_CUT_OFF = lazy_pattern(
     r"(model_|max_)?length|max_(output_|new_)?tokens|content_filter(ed)?|safety|recitation|error|abort(ed)?"
     r"|cancell?ed|timeout|incomplete"
 )
-_AGAINST = re.compile(r"bad|rejected|undesirable|incorrect|wrong|thumbs?[ _-]?down|disliked?|👎")
-_MAY_BE_A_CLASS = re.compile(r"unsafe|invalid|fail(ed|ure)?")
+_AGAINST = lazy_pattern(r"bad|rejected|undesirable|incorrect|wrong|thumbs?[ _-]?down|disliked?|👎")
+_MAY_BE_A_CLASS = lazy_pattern(r"unsafe|invalid|fail(ed|ure)?")
 Verdict = Literal["label_false", "marked_bad", "cut_off", "unclear"]
 
 

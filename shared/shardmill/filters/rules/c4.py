@@ -50,7 +50,12 @@ def rewrite(texts: Texts, options: C4) -> Texts:
 def measure(texts: Texts, options: C4) -> dict[str, np.ndarray]:
     cleaned, counts = _cleaned(texts, options.lines)
     sentences = cleaned.words.sum(cleaned.words["kinds"] & OPENS_SENTENCE != 0)
-    return {"lorem_ipsum": counts[0], "curly_brackets": counts[1], "sentences": sentences, "left": cleaned.lengths}
+    return {
+        "lorem_ipsum": counts[0],
+        "curly_brackets": counts[1],
+        "sentences": sentences,
+        "left": cleaned.lengths,
+    }
 
 
 @functools.cache

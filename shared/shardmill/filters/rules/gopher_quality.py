@@ -72,7 +72,12 @@ def _count_words(words: np.ndarray, firsts: np.ndarray, kinds: tuple[int, int], 
 
 @kernel
 def _count_stop_words(
-    words: np.ndarray, firsts: np.ndarray, slots: np.ndarray, languages: np.ndarray, room: Any, found: np.ndarray
+    words: np.ndarray,
+    firsts: np.ndarray,
+    slots: np.ndarray,
+    languages: np.ndarray,
+    room: Any,
+    found: np.ndarray,
 ) -> None:
     """For each text, the distinct words of each list. Any other word has place 0, so that it takes no other branch."""
     (hashes, last_seen, places), last = room, np.uint64(len(slots) - 1)

@@ -33,7 +33,9 @@ def measure(texts: Texts, options: GopherRepetition) -> dict[str, np.ndarray]:
 
 
 @kernel
-def _join_paragraphs(lines: np.ndarray, firsts: np.ndarray, paragraphs: np.ndarray, own_firsts: np.ndarray) -> None:
+def _join_paragraphs(
+    lines: np.ndarray, firsts: np.ndarray, paragraphs: np.ndarray, own_firsts: np.ndarray
+) -> None:
     """Makes one line of each run of lines between blank ones."""
     count = 0
     for text in range(len(firsts) - 1):
@@ -105,7 +107,7 @@ def _count_equal(runs: np.ndarray, count: int, slots: np.ndarray) -> None:
 
 
 @helper
-def _lengthen(runs: np.ndarray, count: int) -> int:
+def _lengthen(runs: np.ndarray, count: int) -> Any:
     """Joins the neighbours that both repeat, moves them to the front, and returns their number."""
     for number in range(np.uint64(1), np.uint64(count + 1)):
         runs[number].seen = runs[runs[number].first].count > 1
