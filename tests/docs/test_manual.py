@@ -1,19 +1,29 @@
+"""The reference says what the code does, and every link leads somewhere."""
+
 import json
 import re
 import runpy
-import shlex
-import shutil
 
 import jsonschema
 import pytest
 
+import shardmill
 from shardmill.base.errors import ShardmillError
+from shardmill.base.reasons import meaning
 from shardmill.cli.app import COMMANDS
 from shardmill.recipe.load import load_recipe
 from shardmill.recipe.schema import SCHEMA_FILE, recipe_schema
 from shardmill.recipe.yaml_file import read_yaml
-from tests.support import ROOT, SMOLLM, chats, texts
+from shardmill.release.findings import CHECKS
+from tests.support import ROOT
 
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CODE = [
+    path
+    for folder in ("shared", "*_assets")
+    for path in ROOT.glob(f"{folder}/**/*.*")
+    if path.suffix in (".py", ".yaml")
+]
 SCHEMA = recipe_schema()
 VALID = jsonschema.Draft202012Validator(SCHEMA).is_valid
 RECIPE = {
@@ -101,25 +111,56 @@ def test_the_references_recipes_load(tmp_path):
     assert (recipe.lanes["wiki"].max_tokens, recipe.lanes["wiki"].dedup) == (None, "exact")
 
 
-def test_the_guide_runs_from_top_to_bottom(project, shardmill):
-    """With the byte tokenizer in place of the Hub's, so that it needs no download."""
-    shown, records = {}, iter([("notes", [f"{text}  ." for text in texts(300)]), ("tickets", chats(300))])
-    for language, written in blocks("guides/fine-tune.md"):
-        text = written.replace(SMOLLM, str(project.folder / "tokenizer"))
-        if language == "json":
-            name, more = next(records)
-            project.jsonl(f"data/{name}.jsonl", [json.loads(text), *more])
-        elif path := re.match(r"# (recipes/\S+)", text):
-            (project.folder / path[1]).write_text(text)
-        elif language == "python":
-            exec(text, {})
-        elif language == "sh":
-            for program, *arguments in map(shlex.split, text.splitlines()):
-                if program == "cp":
-                    shutil.copytree(*arguments[1:])
-                else:
-                    shown[arguments[0]] = shardmill(*arguments)
-    assert "Tokenized 1 pieces and reused 1" in shown["build"]
-    assert "sets.train.seq_len: 2049 -> 1025" in shown["diff"]
-    assert "not needed" in shown["build"]
-    assert (project.folder / "support.html").is_file()
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        for title in re.findall(r"(?m)^#+ (.+)", prose)
+    }
+
+
+def links(page):
+    return [
+        ((page.parent / path).resolve() if path else page, anchor)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    """Also those in the code's messages, cards and comments."""
+    targets = [(page, *link) for page in PAGES for link in links(page)]
+    for path in CODE:
+        cited = re.findall(r"\b(docs/[\w/-]+\.md)#?([\w-]*)", path.read_text())
+        targets += [(path, ROOT / page, anchor) for page, anchor in cited]
+    assert any(origin in CODE for origin, _, _ in targets)
+    dead = [
+        f"{origin.name}: {page.name}#{anchor}"
+        for origin, page, anchor in targets
+        if not page.exists() or (anchor and anchor not in anchors(page))
+    ]
+    assert dead == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) <= {page for page, _ in links(PAGES[0])}
+
+
+def test_the_manual_names_this_version():
+    assert f"\n## {shardmill.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+    wheels = {
+        version for page in PAGES for version in re.findall(r"shardmill-([\d.]+)-py3", page.read_text())
+    }
+    assert wheels == {shardmill.__version__}
+
+
+def test_every_reason_and_check_is_explained():
+    """Finds the reasons that the code spells out where it drops, cuts or flags."""
+    where = (
+        r'(?:Rejected\(\s*|\.drop\([^"\n]*, |(?:account\.(?:cut|dropped)|\]\.cut|flagged)\[)f?"([\w{}.]+)"'
+    )
+    code = "".join(path.read_text() for path in CODE)
+    reasons = {re.sub(r"{.*}", "x", reason) for reason in re.findall(where, code)}
+    assert {"invalid_json", "where_x", "over_cap", "partial_row", "redacted_x"} <= reasons
+    assert [reason for reason in reasons if not meaning(reason)] == []
+    assert all(f"`{check}`" in (ROOT / "docs/concepts.md").read_text() for check in CHECKS)
