@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.base.digests import bytes_digest, digest, file_sha256
+from shardmill.base.digests import digest, file_sha256
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.store import Store
 from shardmill.filters.ngrams import FORMAT, Alphabet, HeldOutTexts, NgramIndex
@@ -19,6 +19,7 @@ from shardmill.filters.redaction import REDACTION_VERSION, redacted
 from shardmill.filters.runs import FEWEST_WORDS, LONGEST_INSTRUCTION
 from shardmill.lanes.inputs import Inputs, files_digest
 from shardmill.lanes.records import ABSENT, value_at
+from shardmill.migrate.held_out import former_digest
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named
 from shardmill.sources.pieces import READING_VERSION, cut_file, read_piece
@@ -40,7 +41,7 @@ class HeldOutMatcher:
     drops: bool
 
     def known(self, piece: str, store: Store) -> list[int] | None:
-        return store.note(digest("matches", self.blob, piece))
+        return store.memo(digest("matches", self.blob, piece))
 
     def matches(self, piece: str, store: Store) -> list[int]:
         """The indexes of the piece's documents that hold a run."""
@@ -56,7 +57,7 @@ class HeldOutMatcher:
                 .matches(documents.ids, documents.bounds[:-1], documents.bounds[1:])
                 .tolist()
             )
-            store.put_note(digest("matches", self.blob, piece), found)
+            store.put_memo(digest("matches", self.blob, piece), found)
         return found
 
 
@@ -74,13 +75,11 @@ def make_matcher(name: str, inputs: Inputs) -> HeldOutMatcher | None:
     options: list[Any] = [spec.words, spec.field, spec.reading.model_dump(), inputs.tokenizer.digest]
     options += [REDACTION_VERSION, kinds] if (kinds := _redactions(inputs)) else []
     key = digest("n-grams", FORMAT, READING_VERSION, files_digest(files), options)
-    note = store.note(key)
-    if note is None or not store.has("blobs", note[0]):
-        store.put_note(key, note := _store_index(name, inputs))
-    blob, texts, unmatched = note
-    # A public lock leaves the digest empty.
-    pinned = inputs.lock.held_out.get(name)
-    if inputs.locked and pinned not in ("", blob) and pinned != _first_digest(name, inputs):
+    memo = store.memo(key)
+    if memo is None or not store.has("blobs", memo[0]):
+        store.put_memo(key, memo := _store_index(name, inputs))
+    blob, texts, unmatched = memo
+    if inputs.locked and not _is_pinned(name, blob, inputs):
         raise ShardmillError(
             f"Held-out `{name}` differs from the lock's. Restore it, or build without --locked."
         )
@@ -112,16 +111,14 @@ def _store_index(name: str, inputs: Inputs) -> list[Any]:
     return [inputs.store.stream_blob(index.chunks()).name, index.texts, count - index.texts]
 
 
-def _first_digest(name: str, inputs: Inputs) -> str:
-    """The digest that the entry has in a lock of format 1 or 2."""
-    tokenizer, texts = load_tokenizer(inputs.tokenizer), list[str]()
-    for file in inputs.held_out[name]:
-        records = list(_records(name, file, inputs))
-        texts += [text for record in records if not record.is_plain for _, text in _strings(record.value)]
-        texts += filter(None, ["\n".join(record.value for record in records if record.is_plain)])
-    batch = [text for batch in _batches(dict.fromkeys(texts), tokenizer) for text in batch]
-    prepared = HeldOutTexts([batch], inputs.recipe.held_out[name].words)
-    return bytes_digest(prepared.format_1(Alphabet.of(tokenizer.token_bytes())))
+def _is_pinned(name: str, blob: str, inputs: Inputs) -> bool:
+    """A public lock leaves the digest empty."""
+    if (pinned := inputs.lock.held_out.get(name)) in ("", blob):
+        return True
+    files = ([(r.value, r.is_plain) for r in _records(name, file, inputs)] for file in inputs.held_out[name])
+    return pinned == former_digest(
+        files, inputs.recipe.held_out[name].words, load_tokenizer(inputs.tokenizer)
+    )
 
 
 def matching_text(name: str, inputs: Inputs, ids: np.ndarray) -> tuple[str, str]:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
-from shardmill.reader.files import LOCK_FILE, digest_of
+from shardmill.reader.files import digest_of
 from shardmill.reader.layouts import Layout
 from shardmill.reader.order import Gain, Grid, Rest, Shuffle
 from shardmill.reader.phases import Cursor, Phase, Share
 from shardmill.reader.pools import CompressedRows, Pool, Validation
 from shardmill.reader.sampling import below, keys_of, locate, permuted
+from shardmill.shard_formats.release import LOCK_FILE
 
 FORMATS = (1, 2)
 # A phase's `earlier`. The second says that its refresh packed the last shard anew.

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.numbers import natural, weight_of, whole_number
 from shardmill.migrate import reader_state
-from shardmill.reader.files import digest_of, natural, weight_of, whole_number
+from shardmill.reader.files import digest_of
 from shardmill.reader.layouts import Layout
 from shardmill.reader.loaders import unwrapped
 from shardmill.reader.phases import DRAWS, Phase, Share
