@@ -49,6 +49,35 @@ def test_a_truncated_source_stops_before_any_shard_is_written(project, web, shar
     project.build()
 
 
+@pytest.mark.parametrize(
+    ("source", "lanes"),
+    [("web", {"pages": {"source": "web"}}), ("pages", {}), ("pages", {"web": {"source": "pages"}})],
+)
+def test_a_new_name_hides_no_loss(project, web, source, lanes):
+    project.jsonl("web/a.jsonl", WEB[:8])
+    project.recipe(
+        {source: {"path": "web"}, "news": "news.jsonl"}, lanes=lanes, sets={"main": {"layout": "flat"}}
+    )
+    assert "lost 97%: it has 8 records, and had 301 records" in stopped(project)
+    project.jsonl("web/a.jsonl", WEB)
+    project.build()
+
+
+def test_a_new_name_for_other_files_is_no_loss(project, web):
+    project.jsonl("other/a.jsonl", WEB[:8])
+    project.recipe({"pages": {"path": "other"}, "news": "news.jsonl"})
+    project.build()
+    assert project.documents("pages") == WEB[:8]
+
+
+def test_a_new_name_hides_no_loss_of_held_out_texts(project, web):
+    questions = [" ".join(f"question{number}x{word}" for word in range(20)) for number in range(20)]
+    web(held_out={"exam": project.jsonl("exam.jsonl", questions)})
+    project.build()
+    web(held_out={"test": project.jsonl("exam.jsonl", questions[:5])})
+    assert "Held-out `test` lost 75%" in stopped(project)
+
+
 def test_an_emptied_file_and_a_lost_folder_stop(project, web):
     project.jsonl("web/2025/b.jsonl", texts(100, "later"))
     project.build()

@@ -22,12 +22,12 @@ def carried_over(old: Lock, new: Lock) -> dict[str, PinnedSet]:
         ours, theirs = (set[int]().union(*lanes.values()) for lanes in (has[name], had[former]))
         alike = bool(ours & theirs) and old.sets[former].layout in ("", new.sets[name].layout)
         if ours & theirs or name == former:
-            return alike, name == former, _overlap(ours, theirs)
+            return alike, name == former, overlap(ours, theirs)
         return None
 
     return {
         name: _renamed(old.sets[former], had[former], new.sets[name], has[name])
-        for name, former in _paired(has, had, likeness).items()
+        for name, former in paired(has, had, likeness).items()
     }
 
 
@@ -38,11 +38,11 @@ def _lane_files(lock: Lock, pinned: PinnedSet) -> dict[str, set[int]]:
     }
 
 
-def _overlap(ours: set[int], theirs: set[int]) -> float:
+def overlap(ours: set[Any], theirs: set[Any]) -> float:
     return len(ours & theirs) / (len(ours | theirs) or 1)
 
 
-def _paired(
+def paired(
     names: Iterable[str], formers: Iterable[str], likeness: Callable[[str, str], tuple[Any, ...] | None]
 ) -> dict[str, str]:
     """The most alike are paired first, and equals in their order."""
@@ -58,13 +58,10 @@ def _paired(
 
 def _renamed(old: PinnedSet, had: dict[str, set[int]], new: PinnedSet, has: dict[str, set[int]]) -> PinnedSet:
     def likeness(name: str, former: str) -> tuple[Any, ...] | None:
-        overlap, alike = (
-            _overlap(has[name], had[former]),
-            new.lanes[name].options == old.lanes[former].options,
-        )
-        return (overlap > 0, alike, name == former, overlap) if overlap or name == former else None
+        shared, alike = overlap(has[name], had[former]), new.lanes[name].options == old.lanes[former].options
+        return (shared > 0, alike, name == former, shared) if shared or name == former else None
 
-    names = {former: name for name, former in _paired(has, had, likeness).items()}
+    names = {former: name for name, former in paired(has, had, likeness).items()}
     # A lane that has left the set keeps its name, unless another has taken it.
     taken = set(names.values())
 

@@ -11,19 +11,33 @@ from shardmill.building.kept import History, history_folder
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import read_manifest, release_digest
-from shardmill.release.recipe import ResolvedRecipe, Setting, changes_from_index
+from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting, as_index_shows
 
 EDITS_SHOWN = 5
 
 
 def edits_since(folder: Path, history: History, recipe: Recipe, workspace: Path) -> list[Setting]:
     """The keys that differ from those of the release in `folder`, as far as that or its history tells."""
+    old, new = recipes_to_compare(folder, history, recipe, workspace)
+    return old.changes_to(new)
+
+
+def recipes_to_compare(
+    folder: Path, history: History, recipe: Recipe, workspace: Path
+) -> tuple[ResolvedRecipe, ResolvedRecipe]:
+    """The fullest record of the release's recipe, and the present one in the same form."""
     origin = history.kept.get(release_digest(folder))
     if origin and origin.recipe is not None:
-        return ResolvedRecipe(keys=origin.recipe).changes_to(ResolvedRecipe.of(recipe, workspace))
+        return ResolvedRecipe(keys=origin.recipe), ResolvedRecipe.of(recipe, workspace)
     if built := ResolvedRecipe.in_release(folder):
-        return built.changes_to(ResolvedRecipe.of(recipe))
-    return changes_from_index(Index.read(folder / INDEX_FILE), recipe)
+        return built, ResolvedRecipe.of(recipe)
+    return as_index_shows(Index.read(folder / INDEX_FILE), recipe)
+
+
+def is_recipe_recorded(folder: Path, history: History) -> bool:
+    """If not, only the edits that would show in the index can be told."""
+    origin = history.kept.get(release_digest(folder))
+    return bool(origin and origin.recipe is not None) or (folder / RECIPE_FILE).exists()
 
 
 def edits_text(edits: list[Setting]) -> str:

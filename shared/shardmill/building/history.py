@@ -9,9 +9,10 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import LOCK_FILE
 from shardmill.base.models import NewerFormat
 from shardmill.building.context import BuildContext, Workspace
-from shardmill.building.earlier_recipes import edits_since, edits_text
+from shardmill.building.earlier_recipes import edits_since, edits_text, recipes_to_compare
 from shardmill.building.kept import History, Level, Origin, history_folder, keep, save, switch
 from shardmill.building.removal_list import removal_digests
+from shardmill.building.renames import LastRelease
 from shardmill.building.shrinking import ShrinkGate
 from shardmill.filters.removals import REMOVED_FILE, Removals
 from shardmill.lanes.inputs import Inputs
@@ -21,7 +22,7 @@ from shardmill.release.exposure import exposes_withheld, may_hold_removed
 from shardmill.release.history import Action, Entry, time_text
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest, rescue_strays
-from shardmill.release.recipe import ResolvedRecipe, Setting
+from shardmill.release.recipe import ResolvedRecipe
 from shardmill.sources.listing import list_source
 
 
@@ -96,7 +97,7 @@ class Refresh:
         self._history = history = history_with_found(release)
         self._removals = removal_digests(inputs.removals)
         self._new_removals = len(set(self._removals) - set(history.removed))
-        self.edits: list[Setting] = []
+        self._recipes = ResolvedRecipe(keys={}), ResolvedRecipe(keys={})
         self.last = Origin()
         # Deleting the release starts afresh. One that is damaged goes by its kept copy.
         if (release / LOCK_FILE).exists() or (release / INDEX_FILE).exists():
@@ -104,12 +105,16 @@ class Refresh:
                 self.last = history.kept[history.digests[0]]
             with contextlib.suppress(ShardmillError):
                 folder = history_folder(release) / history.digests[0] if history.digests else release
-                self.edits = edits_since(folder, history, context.recipe, context.settings.workspace.folder)
+                self._recipes = recipes_to_compare(
+                    folder, history, context.recipe, context.settings.workspace.folder
+                )
+        self.edits = self._recipes[0].changes_to(self._recipes[1])
 
     def gate(self) -> ShrinkGate:
         settings = self._context.settings
+        last = LastRelease.of(self.last, self._context.lock, *self._recipes, self._inputs)
         allowed = settings.allow_shrink or settings.locked
-        return ShrinkGate(self._inputs, self.last, self.edits, self._new_removals, allowed)
+        return ShrinkGate(self._inputs, last, self._new_removals, allowed)
 
     def install(self, staged: Path, gate: ShrinkGate, changes: list[str]) -> None:
         """Makes `staged`, which has passed its checks, the release."""

@@ -17,8 +17,9 @@ from shardmill.base.notes import Notes
 from shardmill.base.progress import Progress
 from shardmill.base.terminal import size_text
 from shardmill.base.workers import Workers
-from shardmill.building.kept import Level, Origin
+from shardmill.building.kept import Level
 from shardmill.building.planner import ReleasePlanner
+from shardmill.building.renames import LastRelease
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.lane import Lane
 from shardmill.recipe.source import SourceSpec
@@ -108,16 +109,13 @@ def _suffixes(names: Iterable[str]) -> set[str]:
 
 
 class ShrinkGate:
-    def __init__(
-        self, inputs: Inputs, last: Origin, edits: list[Setting], new_removals: int, allowed: bool
-    ) -> None:
-        """`last` is the present release's. `edits` and `new_removals` are what came since."""
-        self._inputs, self._last, self._edits = inputs, last, edits
+    def __init__(self, inputs: Inputs, last: LastRelease, new_removals: int, allowed: bool) -> None:
+        self._inputs, self._last, self._edits = inputs, last, last.edits
         self._new_removals, self._allowed = new_removals, allowed
         self._same_engine = last.engine == engine_sha256()
         self._files = {
             source: Files.of(
-                {pin.name: pin.size for pin in inputs.lock.pins_of(source)},
+                {pin.name: pin.size for pin in last.pins.get(source, ())},
                 {extent.pin.name: extent.pin.size for extent in extents},
                 inputs.recipe.sources[source],
                 inputs,
@@ -224,7 +222,7 @@ class ShrinkGate:
         return self._same_engine and self._last.lanes[lane].whole
 
     def _watched_files(self, lane: str) -> dict[str, Files]:
-        if any(edit.is_under(f"lanes.{lane}.source", "scale") for edit in self._edits):
+        if any(edit.is_under("scale") for edit in self._edits):
             return {}
         return {s: self._files[s] for s in self._inputs.recipe.sources_of(lane) if s in self._files}
 
@@ -252,7 +250,7 @@ class ShrinkGate:
 
     def _is_divided_alike(self, source: str) -> bool:
         """Whether its text files' records end where they did. If not, only its tokens can be compared."""
-        before = {pin.name: pin.detected.get("separator") for pin in self._inputs.lock.pins_of(source)}
+        before = {pin.name: pin.detected.get("separator") for pin in self._last.pins.get(source, ())}
         now = {
             extent.pin.name: extent.pin.detected.get("separator") for extent in self._inputs.extents[source]
         }

@@ -13,7 +13,6 @@ from pydantic_core import to_jsonable_python
 from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
-from shardmill.reader.opening import FORMAT
 from shardmill.recipe.fields import Call
 from shardmill.recipe.functions import find_function
 from shardmill.recipe.model import Recipe
@@ -21,6 +20,7 @@ from shardmill.recipe.publish import PublishSpec, is_url, shown_url
 from shardmill.recipe.source import SourceSpec
 from shardmill.recipe.urls import Url
 from shardmill.release.index import Index
+from shardmill.shard_formats.release import FORMAT
 from shardmill.sources.domains import find_list
 
 RECIPE_FILE = "shardmill.recipe.json"
@@ -108,8 +108,8 @@ def _joined(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
-def changes_from_index(index: Index, recipe: Recipe) -> list[Setting]:
-    """For a release that holds no recipe: the keys that its index shows."""
+def as_index_shows(index: Index, recipe: Recipe) -> tuple[ResolvedRecipe, ResolvedRecipe]:
+    """For a release that holds no recipe: the keys that its index shows, and the same keys of `recipe`."""
     lanes = {name: lane for record in index.sets.values() for name, lane in record.lanes.items()}
     used = [name for name in lanes if name in recipe.lanes]
     held_out = {name: h for name, h in recipe.held_out.items() if name in index.held_out or not h.optional}
@@ -126,7 +126,7 @@ def changes_from_index(index: Index, recipe: Recipe) -> list[Setting]:
         "sets": {name: spec.model_dump(mode="json") for name, spec in recipe.sets.items()},
         "held_out": {name: {"action": held.action} for name, held in held_out.items()},
     }
-    return list(changed_settings(old, new))
+    return ResolvedRecipe(keys=old), ResolvedRecipe(keys=new)
 
 
 class _Resolver:
