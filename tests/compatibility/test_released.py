@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from shardmill import ShardmillError, open_set
+from shardmill.recipe.load import load_recipe
 from shardmill.recipe.schema import SCHEMA_FILE
+from shardmill.tools.publish import publish
 from tests.compatibility import surface
 from tests.support import snapshot, texts
 
@@ -110,6 +112,17 @@ def test_every_recipe_key_and_dagster_name_is_still_there(frozen):
     assert {re.sub("^shared ", "shardmill ", name) for name in frozen.surface["dagster"]} - set(
         surface.dagster_names(frozen.project.folder)
     ) == set()
+
+
+def test_a_publish_before_the_first_build_stops_since_it_could_miss_an_edit(frozen):
+    recipe, published = frozen.project.path.read_text(), frozen.project.folder / "elsewhere"
+    recipe = recipe.replace("{dedup: exact}", "{dedup: exact, filters: [{length: {min_chars: 400}}]}")
+    frozen.project.path.write_text(
+        recipe.replace("repo: someone/frozen", f"url: '{published.as_uri()}'").replace("    long: cut\n", "")
+    )
+    with pytest.raises(ShardmillError, match="Build it, then publish"):
+        publish(load_recipe(frozen.project.path), frozen.project.settings())
+    assert not published.exists()
 
 
 def test_a_published_copy_fetches_and_takes_a_new_publish(frozen):

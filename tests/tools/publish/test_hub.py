@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import tarfile
 
 import pytest
@@ -9,7 +10,9 @@ import pytest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.building.context import open_context
+from shardmill.building.history import history_with_found
 from shardmill.building.hub_limits import hub_notes
+from shardmill.building.rollback import rollback
 from shardmill.hub.client import Repo
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.fetch import fetch
@@ -235,11 +238,15 @@ def test_the_hubs_limits_are_said_before_the_build(project, spec, lane, message)
     assert said(url="s3://bucket/x") == []
 
 
-def test_a_release_of_the_last_version_publishes_unbuilt_over_its_own(project, hub):
+def test_a_release_of_an_earlier_version_that_was_rolled_back_to_publishes_over_its_own(project, hub):
     with tarfile.open(ROOT / "tests/compatibility/format_1.tar.xz") as archive:
         archive.extractall(project.folder, filter="data")
     private_repo(hub, snapshot(project.folder / "first"), "someone/frozen")
     local = snapshot(project.folder / "out/frozen")
+    history_with_found(project.folder / "out/frozen")
+    shutil.rmtree(project.folder / "out/frozen")
+    shutil.copytree(project.folder / "first", project.folder / "out/frozen")
+    rollback(load_recipe(project.path), project.settings())
     publish(load_recipe(project.path), project.settings(), replace=True, hub_history="squash")
     copy = snapshot(fetch("someone/frozen", project.folder / "copy").folder)
     assert hub.files("someone/frozen") == copy and snapshot(project.folder / "out/frozen") == local
@@ -252,7 +259,6 @@ def test_a_release_of_the_last_version_publishes_unbuilt_over_its_own(project, h
         "README.md",
         "MANIFEST.sha256",
     }
-    assert b'"format": 1' in copy["shardmill.json"] and b'"doubts"' not in copy["shardmill.json"]
 
 
 def test_a_release_publishes_as_it_is_though_the_card_and_index_would_differ_now(project, hub, monkeypatch):

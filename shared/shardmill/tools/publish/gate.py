@@ -12,6 +12,7 @@ from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.progress import Progress
 from shardmill.base.workers import open_workers
 from shardmill.building.context import BuildContext, Settings, open_context
+from shardmill.building.earlier_recipes import is_recipe_recorded
 from shardmill.building.history import why_stale
 from shardmill.building.kept import History
 from shardmill.building.removal_list import removal_digests
@@ -80,21 +81,28 @@ def _snapshot(context: BuildContext, folder: Path) -> PublicCopy:
         refuse_failures(release, context.settings, "Nothing was published. Build again to repair it.")
     if stale := why_stale(recipe, context.settings.workspace):
         raise ShardmillError(f"Nothing was published. {stale}")
-    index = Index.read(release / INDEX_FILE)
+    index, history = Index.read(release / INDEX_FILE), History.of(release)
+    digest, last = release_digest(release), history.entries[0] if history.entries else None
+    rolled_back = bool(last and (last.digest, last.action) == (digest, "rollback"))
+    # A build would leave a rollback in place, and the user chose that release by its bytes.
+    if not is_recipe_recorded(release, history) and not rolled_back:
+        raise ShardmillError(
+            "Nothing was published. The release does not record its recipe, so it may lack a later edit, such as a "
+            "new filter. Build it, then publish."
+        )
     _refuse_mixed_shards(index)
     refuse_withheld_vocabulary(recipe, Lock.read(release / LOCK_FILE))
     with _keeping_check_record(context):
         shutil.rmtree(folder, ignore_errors=True)
         assemble_public(release, folder)
-    removals, history = Removals.read(recipe.folders), History.of(release)
-    digest, last = release_digest(release), history.entries[0] if history.entries else None
+    removals = Removals.read(recipe.folders)
     return PublicCopy(
         folder,
         digest,
         release.relative_to(context.settings.workspace.folder),
         index,
         Private.of(index, Lock.read(release / LOCK_FILE), removals.ids),
-        rolled_back=bool(last and (last.digest, last.action) == (digest, "rollback")),
+        rolled_back=rolled_back,
         logged=frozenset(entry.digest for entry in history.entries),
         without_removed=frozenset(
             history.kept if set(removal_digests(removals)) <= set(history.removed) else ()
