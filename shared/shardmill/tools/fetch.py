@@ -15,6 +15,7 @@ from shardmill.base.models import NewerFormat
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings
 from shardmill.hub.client import Entry, Repo
+from shardmill.reader.url_log import choose_release
 from shardmill.recipe.publish import is_url, shown_url
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import (
@@ -136,13 +137,7 @@ def _on_hub(repo: Repo, revision: str | None) -> Remote:
 
 def _in_bucket(bucket: Bucket, revision: str | None) -> Remote:
     releases = bucket.releases()
-    found = [each for each in releases if each.release.startswith(revision or "")]
-    if revision and len(found) != 1:
-        raise ShardmillError(
-            f"{bucket.name} has {'several releases' if found else 'no release'} whose digest starts with "
-            f"`{revision[:64]}`. It keeps {', '.join(each.release[:12] for each in releases)}, newest first."
-        )
-    release = found[0]
+    release = releases[choose_release(bucket.name, [each.release for each in releases], revision)]
     files = bucket.files(release)
     return Remote(
         release.release,

@@ -1,8 +1,4 @@
-"""The releases at a URL. Object stores have no commits, so a publish commits by creating the next log entry.
-
-shardmill-log/00000007.json        an entry: the releases that are kept, newest first. It is never changed
-shardmill-release.json             a copy of a recent entry, from which readers look for later ones
-shardmill-objects/<sha256>.7-<id>  a release's listing, or a file that it names, sent for entry 7 by one publish
+"""Reads and commits the releases at a URL, whose layout is in `reader/url_log.py`.
 
 Entry n may name only objects that entry n - 1 names and objects that were sent for n. So whatever was sent for
 n or earlier and is not named by n is never needed again, and anyone may delete it at any time.
@@ -11,7 +7,7 @@ n or earlier and is not named by n is never needed again, and anyone may delete 
 import hashlib
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -19,15 +15,12 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.models import InsidePath, Model, NewerFormat, Stored
 from shardmill.base.progress import Progress
 from shardmill.migrate.url_log import upgrade_entry, upgrade_listing
+from shardmill.reader.url_log import LOG_FORMAT, OBJECTS, POINTER_FILE, DamagedEntry, entry_file, newest_entry
 from shardmill.release.history import Entry
 from shardmill.release.index import INDEX_FILE
 from shardmill.release.manifest import LARGEST
 from shardmill.tools.storage import Storage, in_threads
 
-POINTER_FILE = "shardmill-release.json"
-LOG = "shardmill-log"
-OBJECTS = "shardmill-objects"
-MOST_DAMAGED = 3  # entries in a row. Some web servers have a page for every address
 _OBJECT = re.compile(r"^([0-9a-f]{64})(?:\.(\d{1,18})-[0-9a-f]{12})?$")
 ObjectName = Annotated[str, Field(pattern=_OBJECT.pattern)]
 
@@ -40,7 +33,7 @@ class Release(Model):
 
 
 class LogEntry(Stored):
-    format: int = 3
+    format: int = LOG_FORMAT
     number: NonNegativeInt = 0
     releases: tuple[Release, ...] = ()
 
@@ -54,7 +47,7 @@ class ListedFile(Model):
 
 
 class Listing(Stored):
-    format: int = 3
+    format: int = LOG_FORMAT
     files: dict[InsidePath, ListedFile]
 
     _upgraded = model_validator(mode="before")(upgrade_listing)
@@ -68,10 +61,6 @@ class Superseded(ShardmillError):
     """The release that was being read is no longer kept."""
 
 
-def _entry_file(number: int) -> str:
-    return f"{LOG}/{number:08d}.json"
-
-
 def sent_for(name: str) -> int | None:
     """The number of the entry that an object was sent for. None for a file that is not an object."""
     return int(found[2] or 0) if (found := _OBJECT.match(name)) else None
@@ -82,20 +71,9 @@ class Bucket(Storage):
         return self.read_head()[0]
 
     def read_head(self) -> tuple[LogEntry, str]:
-        """The newest entry, found without a listing, and what is wrong with it.
-
-        One that is damaged, as by a kill on a disk without links, has the releases of the one before it.
-        """
-        entry, damage = self._entry(POINTER_FILE, self.read(POINTER_FILE, LARGEST), LogEntry())
-        skipped = 0
-        while skipped < MOST_DAMAGED:
-            name = _entry_file(number := entry.number + 1)
-            # To one who may not list a bucket, S3 refuses a key that it lacks.
-            if (data := self.read(name, LARGEST, refused_as_missing=True)) is None:
-                break
-            entry, damage = self._entry(name, data, entry)
-            entry, skipped = entry.but(number=number), skipped + 1 if damage else 0
-        return entry, damage
+        """The newest entry, and what is wrong with it."""
+        entry, damage = newest_entry(self.name, self._entry)
+        return LogEntry.model_validate(entry), damage
 
     def releases(self) -> tuple[Release, ...]:
         """Newest first, and at least one."""
@@ -123,7 +101,7 @@ class Bucket(Storage):
 
     def commit(self, entry: LogEntry, aside: str) -> bool:
         """False if another publish has made an entry of that number."""
-        return self.create(_entry_file(entry.number), entry.to_json(), f"{OBJECTS}/{aside}")
+        return self.create(entry_file(entry.number), entry.to_json(), f"{OBJECTS}/{aside}")
 
     def clean(self, entry: LogEntry, progress: Progress) -> None:
         """Deletes what `entry` has made needless, which may be removed text or a lane that is withheld now."""
@@ -136,14 +114,15 @@ class Bucket(Storage):
         stale = [name for name, number in sent.items() if number is not None and number <= entry.number]
         in_threads(lambda name: self.delete(f"{OBJECTS}/{name}"), stale, progress, "Deleting old")
 
-    def _entry(self, name: str, data: bytes | None, before: LogEntry) -> tuple[LogEntry, str]:
-        """The entry, or else `before` and what is wrong."""
+    def _entry(self, name: str) -> dict[str, Any] | None:
+        # To one who may not list a bucket, S3 refuses a key that it lacks.
+        data = self.read(name, LARGEST, refused_as_missing=name != POINTER_FILE)
         try:
-            return before if data is None else LogEntry.parse(data, f"{self.name}/{name}"), ""
+            return None if data is None else LogEntry.parse(data, f"{self.name}/{name}").model_dump()
         except NewerFormat:
             raise
         except ShardmillError as error:
-            return before, str(error)
+            raise DamagedEntry(str(error)) from None
 
     def _confirm(self, release: Release, what: str, name: str, found: str | None) -> None:
         if found == name[:64]:

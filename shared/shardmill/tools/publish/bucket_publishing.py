@@ -1,4 +1,4 @@
-"""Moves a URL from the releases that it keeps to those with a checked folder in front. `bucket` has the layout."""
+"""Moves a URL from the releases that it keeps to those with a checked folder in front."""
 
 import contextlib
 import dataclasses
@@ -6,9 +6,8 @@ import hashlib
 import secrets
 
 from shardmill.base.errors import ShardmillError
+from shardmill.reader.url_log import OBJECTS, POINTER_FILE
 from shardmill.tools.publish.bucket import (
-    OBJECTS,
-    POINTER_FILE,
     Bucket,
     Damaged,
     ListedFile,
