@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,12 +17,11 @@ from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
 from shardmill.building.release import Outcome, build
 from shardmill.lanes.inputs import Inputs, files_digest
-from shardmill.recipe.fields import Call
-from shardmill.recipe.functions import find_function
 from shardmill.recipe.load import load_recipe, own_files
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import MANIFEST_FILE, release_digest
+from shardmill.release.recipe import ResolvedRecipe
 from shardmill.sources.files import InputFile
 
 BUILD_RECORD_FILE = "built.json"
@@ -40,40 +38,28 @@ class RecipeVersions(Model):
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        def version(*specs: Any, leave: Sequence[str] = ()) -> str:
-            keys = [spec.model_dump(mode="json", exclude_defaults=True, exclude=set(leave)) for spec in specs]
-            return digest(keys, [_code(call, recipe) for spec in specs for call in _calls(spec)])
+        keys = ResolvedRecipe.of(recipe, next(iter(recipe.folders), Path())).keys
+
+        def specs(section: str, *names: str, without: str = "") -> list[dict[str, Any]]:
+            return [{key: v for key, v in keys[section][name].items() if key != without} for name in names]
 
         lanes, shards, releases = {}, {}, {}
         for name in recipe.lanes:
-            specs = [recipe.lanes[name], recipe.lanes[recipe.target(name)], recipe.tokenizer]
-            specs += [recipe.sources[source] for source in recipe.sources_of(name)]
-            specs += [recipe.held_out[held] for held in recipe.held_out_of(name)]
-            lanes[name] = digest(recipe.seed, version(*specs, leave=["license"]))[:12]
-        card = [recipe.description, recipe.sample, recipe.scale, list(recipe.sets)]
-        card += [recipe.publish.license, recipe.publish.language, recipe.publish.tags]
+            lanes[name] = digest(
+                recipe.seed,
+                keys["tokenizer"],
+                specs("lanes", name, recipe.target(name)),
+                specs("sources", *recipe.sources_of(name), without="license"),
+                specs("held_out", *recipe.held_out_of(name), without="license"),
+            )[:12]
+        card = [recipe.description, recipe.sample, recipe.scale, list(recipe.sets), keys["publish"]]
         for name, spec in recipe.sets.items():
-            sets = [spec, *(recipe.sets[other] for other in spec.exclude_validation_of)]
-            mixed = [[lane, lanes[lane]] for each in sets for lane in each.weights]
-            shards[name] = digest(version(*sets), mixed)[:12]
+            sets = [name, *spec.exclude_validation_of]
+            mixed = [[lane, lanes[lane]] for each in sets for lane in recipe.sets[each].weights]
+            shards[name] = digest(specs("sets", *sets), mixed)[:12]
             terms = [recipe.sources[s].license for lane in spec.weights for s in recipe.sources_of(lane)]
             releases[name] = digest(shards[name], card, terms)[:12]
-        return cls(lanes=lanes, shards=shards, releases=releases, tokenizer=version(recipe.tokenizer)[:12])
-
-
-def _calls(value: object) -> Iterator[Call]:
-    if isinstance(value, Call):
-        yield value
-    elif isinstance(value, Model | tuple | list):
-        for part in vars(value).values() if isinstance(value, Model) else value:
-            yield from _calls(part)
-
-
-def _code(call: Call, recipe: Recipe) -> str:
-    try:
-        return find_function(call, recipe.folders).key
-    except ShardmillError:  # a build says so
-        return ""
+        return cls(lanes=lanes, shards=shards, releases=releases, tokenizer=digest(keys["tokenizer"])[:12])
 
 
 class SourceSummary(Model):

@@ -20,6 +20,8 @@ LONG = (
 
 
 class SetSpec(Model):
+    """A layout that has the key `mix`, `long` or `dtype` gives it the meaning that it has in the others."""
+
     shard_size_key: ClassVar[str] = "rows_per_shard"  # the key to raise for fewer files
     validation_unit: ClassVar[Literal["tokens", "documents"]] = "documents"
     # Whether shards hold rows that are filled from the lanes in seeded order. A document must then fit a row.
@@ -48,7 +50,7 @@ class SetSpec(Model):
     @property
     def shares(self) -> dict[str, float] | None:
         """The `mix`. Without one, the set takes every document of every lane."""
-        return None
+        return getattr(self, "mix", None)
 
     @property
     def weights(self) -> dict[str, float | None]:
@@ -58,7 +60,7 @@ class SetSpec(Model):
     @property
     def validation_size(self) -> int:
         """In `validation_unit`."""
-        raise NotImplementedError
+        return getattr(self, f"val_{self.validation_unit}")
 
     @property
     def reads_on_demand(self) -> bool:
@@ -72,7 +74,7 @@ class SetSpec(Model):
 
     @property
     def long_rule(self) -> Long | None:
-        return None
+        return getattr(self, "long", None)
 
     @property
     def split_at(self) -> int | None:
@@ -80,7 +82,7 @@ class SetSpec(Model):
 
     @property
     def id_bytes(self) -> int:
-        return 2
+        return 2 if getattr(self, "dtype", "uint16") == "uint16" else 4
 
     def scaled(self, scale: float) -> Self:
         """The set for a rehearsal at a fraction of its size."""
@@ -157,24 +159,8 @@ class FlatSpec(SetSpec):
         return self
 
     @property
-    def shares(self) -> dict[str, float] | None:
-        return self.mix
-
-    @property
-    def validation_size(self) -> int:
-        return self.val_tokens
-
-    @property
     def width(self) -> int | None:
         return self.seq_len and self.seq_len + 1  # a window's last target follows it
-
-    @property
-    def long_rule(self) -> Long | None:
-        return self.long
-
-    @property
-    def id_bytes(self) -> int:
-        return 2 if self.dtype == "uint16" else 4
 
     def shortest_lane(self, tail: int) -> int:
         return tail + (self.seq_len or 1) + 1
@@ -208,8 +194,8 @@ class FlatSpec(SetSpec):
         return self.but(
             val_tokens=shrink(self.val_tokens, scale),
             seq_len=self.seq_len and shrink(self.seq_len, scale),
-            long=self.seq_len
-            and "cut",  # the smaller window is no model's, so it must not change conversations
+            # The smaller window is no model's, so it must not change conversations.
+            long=self.seq_len and "cut",
             train_tokens=self.train_tokens and shrink(self.train_tokens, scale),
             shard_tokens=shrink(self.shard_tokens, scale),
         )
@@ -266,28 +252,12 @@ class PackedSpec(SetSpec):
         return self
 
     @property
-    def shares(self) -> dict[str, float] | None:
-        return self.mix
-
-    @property
-    def validation_size(self) -> int:
-        return self.val_documents
-
-    @property
     def reads_on_demand(self) -> bool:
         return bool(self.mix)
 
     @property
     def width(self) -> int:
         return self.seq_len
-
-    @property
-    def long_rule(self) -> Long | None:
-        return self.long
-
-    @property
-    def id_bytes(self) -> int:
-        return 2 if self.dtype == "uint16" else 4
 
     @property
     def grain(self) -> int:
@@ -340,10 +310,6 @@ class RowsSpec(SetSpec):
     @property
     def shard_slots(self) -> int:
         return self.rows_per_shard * self.seq_len
-
-    @property
-    def validation_size(self) -> int:
-        return self.val_documents
 
     def expected_files(self, tokens: Mapping[str, float]) -> int:
         return sum(math.ceil(count / self.shard_slots) for count in tokens.values())

@@ -16,14 +16,12 @@ from shardmill.lanes.account import LaneAccount
 from shardmill.lanes.fates import FatesRecord
 from shardmill.lanes.funnel import Funnel
 from shardmill.migrate.release import upgrade
-from shardmill.reader.files import LARGEST_JSON
-from shardmill.reader.opening import FORMAT
 from shardmill.recipe.fields import Name
 from shardmill.recipe.lane import Kind
 from shardmill.recipe.sets import AnySet
+from shardmill.shard_formats.release import FORMAT, INDEX_FILE, LARGEST_JSON
 from shardmill.tokenizing.chat.masks import MaskRules
 
-INDEX_FILE = "shardmill.json"
 TOKENIZER_FOLDER = "tokenizer"
 Split = Literal["train", "validation"]
 
@@ -58,9 +56,8 @@ class ShardContents(Model):
     spans: NonNegativeInt
     counts: tuple[Counts, ...]  # for each of the shard's lanes
     fingerprint: str
-    blocks: str = Field(
-        "", exclude_if=lambda text: not text
-    )  # checksums of its parts: see `reader.checksums`
+    # The checksums of its parts: see `shard_formats.checksums`.
+    blocks: str = Field("", exclude_if=lambda text: not text)
     figures: dict[str, NonNegativeInt] = {}  # the layout's own counts, which its `check_block` recounts
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from shardmill.base.digests import bytes_digest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import inside
+from shardmill.shard_formats.release import MANIFEST_FILE
 
-MANIFEST_FILE = "MANIFEST.sha256"
 CARD_FILE = "README.md"
 UNLISTED = (MANIFEST_FILE, CARD_FILE, ".gitattributes")
 KEPT_BY_TOOLS = (".git", ".cache")
