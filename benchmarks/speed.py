@@ -1,4 +1,4 @@
-"""Shardmill against its targets. usage: speed.py [large] [datatrove] [beside] [chat] [refresh] [main] [fidelity]"""
+"""Shardmill against its targets. usage: speed.py [small] [large] [datatrove] [beside] [chat] [refresh] [main] [fidelity]"""
 
 import functools
 import itertools
@@ -76,6 +76,20 @@ def require_equal(name: str, ours: np.ndarray, theirs: np.ndarray) -> None:
 
 def joined(folder: str, pattern: str = "*.u32", dtype: str = "<u4") -> np.ndarray:
     return np.concatenate([np.fromfile(path, dtype) for path in sorted((HOME / folder).glob(pattern))])
+
+
+def small() -> Iterator[Row]:
+    source = empty_folder("small-data")
+    write_lines(source / "a.jsonl", ({"text": text} for text in itertools.islice(texts(), 20)))
+    load = "import sys, numpy, tokenizers; tokenizers.Tokenizer.from_file(sys.argv[1]).compile()"
+    command = [BIN / "python", "-c", load, tokenizer_folder() / "tokenizer.json"]
+    runs = [lambda: build(project("small", source)), lambda: timed(command, source)]
+    ours, least = in_turns(runs, 3 * ROUNDS, warm_up=True)
+    bare("bare", source, tokenizer_folder(), SMOLLM_EOS)
+    require_equal("The bare loop", joined("small/out/bench"), joined("bare"))
+    yield slower(
+        "20 documents, against importing numpy and tokenizers and loading the tokenizer", ours, least, 2
+    )
 
 
 def large() -> Iterator[Row]:
@@ -201,7 +215,7 @@ def fidelity() -> Iterator[Row]:
 
 PARTS = {
     part.__name__.partition("_")[0]: part
-    for part in (large, datatrove, beside, chat, refresh, main_share, fidelity)
+    for part in (small, large, datatrove, beside, chat, refresh, main_share, fidelity)
 }
 
 if __name__ == "__main__":

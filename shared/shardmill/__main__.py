@@ -8,7 +8,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no matrix is multiplied
     # Finding pydantic's plugins reads every package's metadata.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    gc.set_threshold(100_000)  # imports make many objects, and little garbage
+    gc.set_threshold(500_000)  # imports make many objects, and little garbage
     from shardmill.cli.app import run
 
     try:

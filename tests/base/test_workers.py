@@ -18,15 +18,10 @@ from shardmill.base.workers import LocalWorkers, usable_cores
 )
 def test_a_container_gets_a_worker_for_each_core_of_its_quota(tmp_path, monkeypatch, files, cores):
     """The host has 64 cores, of which the process may run on 48."""
-
-    def moved(function):
-        return lambda path: function(str(path).replace("/sys/fs/cgroup", str(tmp_path)))
-
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr("loky.backend.context.open", moved(open), raising=False)
-    monkeypatch.setattr(os.path, "exists", moved(os.path.exists))
+    monkeypatch.setattr("shardmill.base.workers.CGROUP", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(48)), raising=False)
     assert usable_cores() == cores

@@ -35,26 +35,14 @@ def stamp(status: os.stat_result) -> str:
 
 def code_sha256(folder: Path) -> str:
     total = hashlib.sha256()
-    for path in sorted(folder.rglob("*.py")):
-        total.update(path.relative_to(folder).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
+    # With strings, since every build hashes the engine, and `rglob` takes three times as long.
+    paths = (f"{home}/{name}" for home, _, names in os.walk(folder) for name in names if name.endswith(".py"))
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        with open(path, "rb", buffering=0) as file:
+            total.update(path.removeprefix(f"{folder}/").encode() + b"\0" + file.read() + b"\0")
     return total.hexdigest()
 
 
 @functools.cache
 def engine_sha256() -> str:
     return code_sha256(Path(__file__).parents[1])
-
-
-_growing: dict[Path, tuple["hashlib._Hash", int]] = {}
-
-
-def sha256_so_far(path: Path, size: int) -> str:
-    """The hash of a growing file's first bytes. A process goes on from where its last call for the file ended."""
-    total, done = _growing.pop(path, (hashlib.sha256(), 0))
-    with path.open("rb", buffering=0) as file:
-        file.seek(done)
-        while chunk := file.read(min(1 << 18, size - done)):
-            total.update(chunk)
-            done += len(chunk)
-    _growing[path] = total, done
-    return total.hexdigest()

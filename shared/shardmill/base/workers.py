@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import math
 import os
 import pickle
 import queue
@@ -19,13 +20,16 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn, Protocol, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from shardmill.base.errors import ShardmillError
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
-def serve(connection: Connection, parent: int) -> NoReturn:
+
+def serve(connection: "Connection", parent: int) -> NoReturn:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends us
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -63,6 +67,7 @@ def _leave_with(parent: int) -> None:
 
 T = TypeVar("T")
 ATTEMPTS = 3
+CGROUP = Path("/sys/fs/cgroup")
 CLOSING_SECONDS = 5
 _START = (
     "import sys; fd, parent, *sys.path = sys.argv[1:]; from multiprocessing.connection import Connection;"
@@ -72,6 +77,8 @@ _START = (
 
 class _Process:
     def __init__(self, fork: bool) -> None:
+        from multiprocessing.connection import Pipe  # a small build does without
+
         self.connection, theirs = Pipe()
         parent = os.getpid()
         if fork:
@@ -190,6 +197,25 @@ class LocalWorkers:
             dead.reap()
 
 
+class NoWorkers:
+    """Runs each task at once, in the caller's process."""
+
+    count = 1
+
+    def submit(self, task: Callable[..., T], *arguments: Any) -> "Future[T]":
+        future: Future[T] = Future()
+        try:
+            future.set_result(task(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    submit_first = submit
+
+    def close(self) -> None:
+        pass
+
+
 class Workers(Protocol):
     count: int
 
@@ -212,9 +238,13 @@ def open_workers(count: int | None = None, scheduler: str | None = None, shared_
 
 def usable_cores() -> int:
     """Within the process's affinity and its container's CPU quota."""
-    import loky
-
-    return loky.cpu_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
+        with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is `max`
+            quota, period = (int(word) for name in files for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def in_order(workers: Workers, task: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:

@@ -16,7 +16,7 @@ from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.models import NewerFormat
 from shardmill.base.progress import Progress
 from shardmill.base.store import Store
-from shardmill.base.workers import Workers, open_workers
+from shardmill.base.workers import NoWorkers, Workers, open_workers
 from shardmill.building.earlier_recipes import lock_before_edit, refuse_edits
 from shardmill.building.kept import History, recover_history
 from shardmill.building.removal_list import copy_list, restore_list
@@ -102,17 +102,19 @@ class BuildContext:
         inputs = Inputs.find(recipe, workspace.store, lock, locked, lanes or recipe.used_lanes)
         return with_trained_tokenizer(self, inputs, may_train) if recipe.tokenizer.train else inputs
 
-    def with_workers(self, attempt: Callable[[Workers], T]) -> T:
+    def with_workers(self, attempt: Callable[[Workers], T], is_small: bool = False) -> T:
         """Runs `attempt` again if it met damage in the store, which is swept in between."""
+        settings = self.settings
+        in_process = is_small and not (settings.workers or settings.scheduler)
         for remaining in (2, 1, 0):
-            with contextlib.closing(self.settings.open_workers()) as workers:
+            with contextlib.closing(NoWorkers() if in_process else settings.open_workers()) as workers:
                 try:
                     return attempt(workers)
                 except DamagedStore:
                     if not remaining:
                         raise
             self.progress.say("Part of the store was missing or altered. Making it again.")
-            self.settings.workspace.store.sweep()
+            settings.workspace.store.sweep()
         raise AssertionError
 
     def keep_lock(self, lock: Lock) -> None:

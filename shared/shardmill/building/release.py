@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardmill.base.digests import bytes_digest, digest, engine_sha256
+from shardmill.base.digests import bytes_digest, digest
 from shardmill.base.disk import flush, scratch_name, write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.history import describe_changes
 from shardmill.base.lock import LOCK_FILE, Lock
-from shardmill.base.models import Model, Stored
 from shardmill.base.progress import LaneWork, Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
@@ -38,11 +37,10 @@ from shardmill.lanes.inputs import Inputs
 from shardmill.layouts.assembly import DataFile, add_files, finish
 from shardmill.recipe.model import Recipe
 from shardmill.release.findings import Verdict
-from shardmill.release.index import INDEX_FILE, Comparison, Index, SetRecord, ShardContents, ShardRecord
+from shardmill.release.index import INDEX_FILE, Comparison, Index, SetRecord
 from shardmill.release.manifest import files_in, release_digest
 from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting
 from shardmill.sources.pinning import report_separators
-from shardmill.tokenizing import loading_ahead
 
 
 @dataclass(frozen=True)
@@ -74,21 +72,9 @@ def build(recipe: Recipe, settings: Settings | None = None, progress: Progress |
             verdict = checked.verdict if checked else _check_again(context)
             index = Index.read(context.release / INDEX_FILE)
             return Outcome(context.release, index, verdict, False, [ROLLBACK_STANDS], {}, inputs, held=True)
-        with loading_ahead(inputs.tokenizer):
-            _warm_up()
-            for note in hub_notes(inputs):
-                context.progress.say(note)
-            return context.with_workers(lambda workers: _build(context, inputs, workers))
-
-
-def _warm_up() -> None:
-    """What each worker, or the build's last steps, would otherwise do on first use."""
-    import numpy.ma  # noqa: F401 - for `np.unique`
-
-    engine_sha256()
-    models: list[type[Model]] = [*Stored.__subclasses__(), ShardContents, ShardRecord, SetRecord]
-    for model in models:
-        model.model_rebuild()
+        for note in hub_notes(inputs):
+            context.progress.say(note)
+        return context.with_workers(lambda workers: _build(context, inputs, workers), inputs.is_small)
 
 
 def _passed_check(context: BuildContext) -> CheckRecord | None:

@@ -54,7 +54,7 @@ class Twins:
         picks = list(validation)[::-1]
         self._picks = {value: pick for pick in picks for value in (pick.origin, pick.hash)}
         copies = (part.table["hash"][d.indexes] for part in parts for d in part.drops if d.reason in COPIES)
-        self._wanted = np.unique(np.concatenate([np.zeros(0, np.uint64), *copies]))
+        self._wanted = np.sort(np.concatenate([np.zeros(0, np.uint64), *copies]))
         self._places = np.full((len(self._wanted), 3), NO_TWIN, np.uint32)
         for part in reversed(parts) if len(self._wanted) else ():
             # A later rule may have dropped the copy that stayed.

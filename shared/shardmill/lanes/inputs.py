@@ -25,6 +25,7 @@ from shardmill.sources.pinning import Extent, Pinner, locked_mismatch
 from shardmill.tokenizing.files import TokenizerFiles, find_tokenizer
 from shardmill.tokenizing.training import untrained
 
+SMALL_BYTES = 256 << 10
 OTHER_TOKENIZER = "The tokenizer or its template differs from the lock's. Build without --locked."
 
 
@@ -100,6 +101,13 @@ class Inputs:
     @cached_property
     def extents(self) -> dict[str, list[Extent]]:
         return Pinner(self.lock, self.store, self.locked, self.recipe.sources).pin(self.files)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the work takes less time than starting workers. A user's function may be slow, or crash."""
+        files = [file for group in [*self.files.values(), *self.held_out.values()] for file in group]
+        has_code = self.functions or any(source.generator for source in self.recipe.sources.values())
+        return not has_code and sum(file.size for file in files) <= SMALL_BYTES
 
     @cached_property
     def missing(self) -> dict[str, tuple[PinnedFile, ...]]:

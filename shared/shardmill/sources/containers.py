@@ -1,17 +1,17 @@
 """A JSON file whose one object is a whole table: as pandas saves it, keyed by id, or a list under a usual name."""
 
-import re
 from itertools import chain
 from typing import Any
 
+from shardmill.base.patterns import lazy_pattern
 from shardmill.sources.splits import split_named
 
 # No name that one document may give to its parts, such as `paragraphs`.
-_LIST = re.compile(
+_LIST = lazy_pattern(
     r"(\w+_)?(data|dataset|train|row|record|example|instance|item|entrie|result|sample|faq|qa|qna|pair|question"
     r"|article|post|document|review|storie|poem|quote|recipe|conversation|chat|dialog|dialogue|session|thread|ticket)s?(_list)?"
 )
-_TALK = re.compile("conversation|chat|dialog|session|thread|ticket")
+_TALK = lazy_pattern("conversation|chat|dialog|session|thread|ticket")
 _OF_A_RECORD = {"text", "content", "body", "context", "messages", "prompt", "question", "instruction"}
 _OF_A_TURN = {"role", "from", "speaker"}
 

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.base.digests import digest, stamp
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.store import Store
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.source import Reading
@@ -22,10 +23,10 @@ from shardmill.sources.formats.decoding import text_blocks
 
 DOMAINS_VERSION = 1  # raise this when a line or a URL is read differently
 MOST_LINES, LONGEST_LINE = 5_000_000, 4096
-_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
+_NAME = lazy_pattern(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _BARE = b"abcdefghijklmnopqrstuvwxyz0123456789_.-\r\n"
 # Also as hosts files, ad blockers and address bars write one.
-_ENTRY = re.compile(
+_ENTRY = lazy_pattern(
     r"""(?: (?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+ | \|\| | (?:https?:)?// )? (?:\*?\.)?
         ([^\s/:^,;"']+ | \[[0-9a-f:.]+\]) (?::\d+)? [/^]?""",
     re.VERBOSE | re.IGNORECASE,

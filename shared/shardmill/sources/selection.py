@@ -3,7 +3,6 @@
 import fnmatch
 import glob
 import itertools
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -15,6 +14,7 @@ from shardmill.base.digests import digest
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
 from shardmill.base.notes import Notes
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.store import Store
 from shardmill.recipe.source import HeldOutSpec, SourceSpec
 from shardmill.sources.archives import Member
@@ -33,7 +33,7 @@ from shardmill.sources.splits import EVERY_SPLIT, is_in_split, split_named, spli
 
 NAMES_SHOWN = 3
 # Keys share `ignore` with files, and `messages.*` must not leave out `messages.jsonl`.
-_FILE_PATTERN = re.compile(r".*/.*|.*\.\w+")
+_FILE_PATTERN = lazy_pattern(r".*/.*|.*\.\w+")
 _NOTICES = {
     "skipped_files": "skips {count} ({suffixes}) beside its data. To read code or prose, give it a source with "
     "`format: document` and a pattern for it. To silence this, add a pattern to `ignore`.",
@@ -182,9 +182,9 @@ def _beside_the_data(files: list[InputFile], spec: SourceSpec) -> set[str]:
     return {file.name for file in extracted + others * is_minor}
 
 
-_CATALOG = re.compile(r"(.*[/_])?(metadata|index|catalog(ue)?|manifest|labels)\.(csv|tsv|jsonl?)")
+_CATALOG = lazy_pattern(r"(.*[/_])?(metadata|index|catalog(ue)?|manifest|labels)\.(csv|tsv|jsonl?)")
 MANY_FILES, LONGEST_ARTICLE = 20, 64 << 10
-_PART = re.compile(r"(?<![a-z])(part|shard|chunk|split|corpus|lines|sentences)(?![a-z])|\d-of-\d")
+_PART = lazy_pattern(r"(?<![a-z])(part|shard|chunk|split|corpus|lines|sentences)(?![a-z])|\d-of-\d")
 
 
 def _among(files: list[InputFile]) -> Among:

@@ -2,6 +2,7 @@
 
 import re
 
+from shardmill.base.patterns import lazy_pattern
 from shardmill.sources.formats.detection import format_by_name, is_archive, is_code, is_prose
 
 EVERY_SPLIT = "all"  # as a source's `split`
@@ -11,8 +12,8 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
 }
-_SPLIT_WORD = re.compile(rf"(?<![a-z ])({'|'.join(_SPLITS)})(?:set)?(?![a-z ])")
-_SPLIT_FOLDER = re.compile(rf"(?:split=)?({'|'.join(_SPLITS)})(?:[-_]?(?:set|split))?")
+_SPLIT_WORD = lazy_pattern(rf"(?<![a-z ])({'|'.join(_SPLITS)})(?:set)?(?![a-z ])")
+_SPLIT_FOLDER = lazy_pattern(rf"(?:split=)?({'|'.join(_SPLITS)})(?:[-_]?(?:set|split))?")
 
 
 def split_named(word: str) -> str | None:

@@ -6,31 +6,33 @@ A conversation's turns may lie anywhere in the file, so they are gathered in a t
 import contextlib
 import itertools
 import re
-import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
 
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.base.patterns import lazy_pattern
 
-_ID = re.compile(r"(conversation|conv|chat|session|dialog|dialogue|thread)[_ ]?id|conversation")
-_CASE_ID = re.compile(
+_ID = lazy_pattern(r"(conversation|conv|chat|session|dialog|dialogue|thread)[_ ]?id|conversation")
+_CASE_ID = lazy_pattern(
     r"(ticket|case|call|interaction|transcript|conversation|dialog|dialogue|chat)[_ ]?(id|no|number)"
 )
-_SPEAKER = re.compile(r"role|from|(speaker|sender|author)([_ ]?(type|role))?")
-_TEXT = re.compile(r"content|value|text|message|utterance|body|comment|message[_ ](text|content)")
-_ASKED = re.compile(r"question|prompt|query|input|user|human")
-_ANSWERED = re.compile(r"answer|response|completion|output|reply|assistant|bot")
-_SIDE = re.compile(
+_SPEAKER = lazy_pattern(r"role|from|(speaker|sender|author)([_ ]?(type|role))?")
+_TEXT = lazy_pattern(r"content|value|text|message|utterance|body|comment|message[_ ](text|content)")
+_ASKED = lazy_pattern(r"question|prompt|query|input|user|human")
+_ANSWERED = lazy_pattern(r"answer|response|completion|output|reply|assistant|bot")
+_SIDE = lazy_pattern(
     r"system|developer|user|human|prompter|customer|client|assistant|agent|gpt|bot|ai|model"
     r"|tool|end-user|patient|doctor|therapist|student|tutor|teacher|caller|operator|visitor|support"
 )
-_POSITION = re.compile(r"(turn|message)[_ ]?(index|idx|number|no)|turn([_ ]?id)?|position|seq|sequence|order")
-_TIME = re.compile(r"timestamp|time|created([_ ]?at)?|sent[_ ]?at|ts")
+_POSITION = lazy_pattern(
+    r"(turn|message)[_ ]?(index|idx|number|no)|turn([_ ]?id)?|position|seq|sequence|order"
+)
+_TIME = lazy_pattern(r"timestamp|time|created([_ ]?at)?|sent[_ ]?at|ts")
 _OF_A_TURN = ("role", "from", "name", "model", "tool_calls", "tool_call_id", "reasoning_content", "weight")
 MOST_TURNS, MOST_WITHOUT_SYSTEM = 1000, 40
-_PARENT = re.compile(r"parent(_?message)?_?(uu)?id")
+_PARENT = lazy_pattern(r"parent(_?message)?_?(uu)?id")
 
 
 def _column(record: dict[str, Any], name: re.Pattern[str]) -> str | None:
@@ -79,6 +81,8 @@ def as_one_conversation(records: Iterable[Any]) -> bytes | None:
 
 def conversations(records: Iterable[Any], column: str, file: str) -> Iterator[bytes]:
     """Each as JSON, in the order of their first turns."""
+    import sqlite3
+
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE turns (id TEXT, turn BLOB)")
         database.executemany("INSERT INTO turns VALUES (?, ?)", _keyed(records, column, file))

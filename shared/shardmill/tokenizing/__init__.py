@@ -1,36 +1,16 @@
 """Tokenizers: finding their files, and one interface over the libraries that run them."""
 
-import contextlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from shardmill.tokenizing.files import TokenizerFiles
-from shardmill.tokenizing.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from shardmill.tokenizing.files import TokenizerFiles
+    from shardmill.tokenizing.tokenizer import Tokenizer
 
-_loaded: dict[str, Tokenizer] = {}
-_ahead: set[ThreadPoolExecutor] = set()
+_loaded: dict[str, "Tokenizer"] = {}
 
 
-def load_tokenizer(files: TokenizerFiles) -> Tokenizer:
+def load_tokenizer(files: "TokenizerFiles") -> "Tokenizer":
     """Compiles once in each process, and imports only the library that is needed."""
-    for thread in list(_ahead):
-        thread.shutdown()  # which also lets workers be forked
-    return _load(files)
-
-
-@contextlib.contextmanager
-def loading_ahead(files: TokenizerFiles) -> Iterator[None]:
-    """The library compiles without the GIL, so the caller can import meanwhile. `load_tokenizer` reports faults."""
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_load, files)
-        _ahead.add(thread)
-        try:
-            yield
-        finally:
-            _ahead.discard(thread)
-
-
-def _load(files: TokenizerFiles) -> Tokenizer:
     key = files.digest
     if key not in _loaded:
         if len(_loaded) >= 4:

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from shardmill.base.patterns import lazy_pattern
+
 NONCE = f"q{secrets.token_hex(8)}"
-_ESCAPE = re.compile(f"{NONCE}([0-9a-f]{{6}})", re.IGNORECASE)
-_BARRED = re.compile(r"<[|｜].+[|｜]>")
-_MARKUP = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
+_ESCAPE = lazy_pattern(f"{NONCE}([0-9a-f]{{6}})", re.IGNORECASE)
+_BARRED = lazy_pattern(r"<[|｜].+[|｜]>")
+_MARKUP = lazy_pattern(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 
 
 def control_tokens(added: Mapping[int, Any], named: Mapping[str, int], template: str) -> dict[str, int]:
@@ -70,7 +72,7 @@ class Strings:
 
 _STARTS = ("<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "<|im_start|>", "<｜begin▁of▁sentence｜>")
 _ENDS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<｜end▁of▁sentence｜>")
-_TURN = re.compile(r"\s*<\|im_start\|>(system|user|assistant)\b")
+_TURN = lazy_pattern(r"\s*<\|im_start\|>(system|user|assistant)\b")
 
 
 class EdgeMarkers:

@@ -9,6 +9,7 @@ import orjson
 
 from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.controls import NONCE, Strings, control_tokens, unescape
 from shardmill.tokenizing.files import WHOLE_TOKEN, TokenizerFiles
 from shardmill.tokenizing.giga import GigaEncoder
@@ -50,7 +51,7 @@ class LiteralTokenizer:
         )
 
 
-_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE = lazy_pattern(r"<0x([0-9A-F]{2})>")
 
 
 class HuggingFaceTokenizer(Tokenizer):

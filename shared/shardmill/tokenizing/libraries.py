@@ -3,11 +3,14 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
+
+from shardmill.base.digests import stamp
 
 IS_COMPILED = hasattr(tokenizers, "CompiledTokenizer")
 
@@ -54,7 +57,22 @@ class Legacy:
 Library = Compiled | Legacy
 
 
+_opening: list[tuple[str, ThreadPoolExecutor, Future[Compiled]]] = []  # each with its file's stamp
+
+
+def open_ahead(path: Path) -> None:
+    """tokenizers 1.0 compiles without the GIL, so the caller can go on until it calls `open_file`."""
+    if IS_COMPILED:
+        version, thread = stamp(path.stat()), ThreadPoolExecutor(1)
+        _opening.append((version, thread, thread.submit(Compiled, path)))
+
+
 def open_file(path: Path) -> Library:
+    while _opening:
+        version, thread, opened = _opening.pop()
+        thread.shutdown()  # even for another file, since workers are forked only while there is no thread
+        if version == stamp(path.stat()):
+            return opened.result()
     return Compiled(path) if IS_COMPILED else Legacy(path)
 
 

@@ -17,6 +17,7 @@ import orjson
 
 from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.recipe.tokenizer import END_OF_TEXT, UNKNOWN, TokenizerSpec, Training
 from shardmill.tokenizing.files import WHOLE_TOKEN, TokenizerFiles, recipes_template
 from shardmill.tokenizing.libraries import HIDDEN_BYTES
@@ -33,7 +34,7 @@ LONGEST_PART = 1000  # characters
 UNIGRAM_THREADS = 4  # sums are made for each thread, so another count would give other scores
 SCORE_STEP = 1 / 256  # sums of such scores are exact, so every library breaks ties alike
 
-_PART = re.compile(
+_PART = lazy_pattern(
     rf".{{1,{LONGEST_PART}}}\Z|.{{1,{LONGEST_PART - 1}}}\S(?= )|.{{{LONGEST_PART}}}", re.DOTALL
 )
 _SPELLING = {byte: point for point, byte in HIDDEN_BYTES.items()}

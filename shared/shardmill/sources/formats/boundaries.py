@@ -11,6 +11,7 @@ from collections import Counter
 
 from shardmill.base.digests import bytes_digest
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.decoding import Head, head_of, text_blocks
@@ -25,16 +26,16 @@ PATTERNS = {
     # WikiText's tables leave lines such as ` = Goals ; A = `, which are no titles.
     "title": _LINE_START + r"(?= ?= [^=\n](?:(?! ; )[^\n]){0,500} =[ \t\r]*$)",
 }
-_RULE = re.compile(r"([-=*_#~])\1{2,}|%%?|\* \* \*")
+_RULE = lazy_pattern(r"([-=*_#~])\1{2,}|%%?|\* \* \*")
 END_MARKERS = (
     *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|eos|>", "<|eod|>", "<|endofdoc|>"),
     *("</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>"),
 )
 
-_CHAT = re.compile(
+_CHAT = lazy_pattern(
     r"(<s>|<bos>|<\|begin_of_text\|>)? ?(<\|(im_start|start_header_id|system|user)\|>|<start_of_turn>|\[INST\])"
 )
-_REPLY = re.compile(r"assistant|model|\[/INST\]")
+_REPLY = lazy_pattern(r"assistant|model|\[/INST\]")
 
 START_BYTES = 256
 BYTES_SEARCHED = 8 << 20  # for the first marker or line feed of what seems to be one text
@@ -117,16 +118,16 @@ def _markup(lines: list[str]) -> str | None:
     return next((name for name in ("doc_tags", "title") if pattern_of(name).match(first)), None)
 
 
-_SENTENCE_END = re.compile(r"[.!?…。！？។៕؟۔।॥።։][\"'”’“»«)\]」』）]*$")
-_SENTENCE_WITHIN = re.compile(r"[.!?។؟۔।] |[。！？]")
+_SENTENCE_END = lazy_pattern(r"[.!?…。！？។៕؟۔।॥።։][\"'”’“»«)\]」』）]*$")
+_SENTENCE_WITHIN = lazy_pattern(r"[.!?។؟۔।] |[。！？]")
 _CLAUSE_END = tuple(",;:—，、；：،")
-_CHAPTER = re.compile(
+_CHAPTER = lazy_pattern(
     r"(?i)\W{0,4}((chapter|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|rozdział|глава|act|scene"
     r"|article|artikel|art[ií]culo|статья) "
     r"(\d+|[ivxlc]+|one|two)\b"
     r"|(?<=§) ?\d+|第.{1,6}[章回条]|제 ?\d+ ?장)"
 )
-_SPEAKER = re.compile(r"(?:\W?\d[\d\W]*(?:[APap][Mm]\W+)?)?(?:<(\S{1,30})> |(\w[\w .'-]{0,30})(?:: |：))")
+_SPEAKER = lazy_pattern(r"(?:\W?\d[\d\W]*(?:[APap][Mm]\W+)?)?(?:<(\S{1,30})> |(\w[\w .'-]{0,30})(?:: |：))")
 WIDEST_WRAP, HEADING_CHARACTERS, LINES_OF_A_DOCUMENT = 132, 60, 100
 
 

@@ -163,7 +163,7 @@ def refuse_other_encoding(file: InputFile, reading: Reading) -> None:
     if reading.encoding or head.encoding != "utf-8" or head.text.isascii():
         return
     text = head.text.decode(errors="surrogateescape")
-    if not re.search("[\x80-\udc7f\udd00-\U0010ffff]", text):
+    if not re.search("[^\0-\x7f\udc80-\udcff]", text):
         bad = [number for number, line in enumerate(text.split("\n"), 1) if not line.isascii()]
         if len(bad) >= 3:
             raise ShardmillError(

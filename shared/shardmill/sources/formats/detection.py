@@ -3,6 +3,7 @@
 import re
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.recipe.formats import FORMATS
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
@@ -14,19 +15,19 @@ COMPRESSED = ("gz", "gzip", "zst", "zstd", "xz", "bz2")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", *WORKBOOKS)
 _PROSE = (".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex")
-_CODE = re.compile(
+_CODE = lazy_pattern(
     r".*\.(x?html?|xml|css|py|pyi|ipynb|sh|[ch](pp|c|xx)?|cs|cu|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs"
     r"|sql|ya?ml|toml)"
 )
-_PAGE_ASSET = re.compile(
+_PAGE_ASSET = lazy_pattern(
     r".*\.(css|m?js|map|xml|webmanifest|ico|webp|woff2?|ttf|eot)|(.*/)?robots\.txt"
     r"|(.*/)?(_sources|_static|[^/]*_files)/.*"  # Sphinx's, and a browser's beside a saved page
 )
 # `train.pl` is Polish, and `corpus.cs` Czech.
-_CORPUS = re.compile(r"(corpus|train|valid|dev|test|.*\.[a-z]{2}-[a-z]{2})\.(cs|pl)")
+_CORPUS = lazy_pattern(r"(corpus|train|valid|dev|test|.*\.[a-z]{2}-[a-z]{2})\.(cs|pl)")
 
 # Files that describe data, and that a tokenizer or `save_to_disk` leaves beside it.
-_DESCRIPTION = re.compile(
+_DESCRIPTION = lazy_pattern(
     r"""(readme|licen[cs]e|copying|notice|changelog|citation|authors)(\.(md|txt|rst|cff))?
     | (dataset_infos?|dataset_dict|state|meta|metadata|manifest|config|generation_config)\.json
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json
@@ -37,9 +38,9 @@ _DESCRIPTION = re.compile(
     re.VERBOSE,
 )
 # These come and go as programs run, so a release that counted them would change with no change of data.
-_TEMPORARY = re.compile(r"thumbs\.db|desktop\.ini|~\$.*|.*(~|\.lock|\.pyc)|cache-[0-9a-f]+(_\w+)?\.arrow")
-_PROGRAM = re.compile(r"makefile|.*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|jinja|log)")
-_NOTES_SHEET = re.compile(r".*\.(xls[xmb]?|ods)/(read ?me|info|about|instructions|legend|metadata)\.csv")
+_TEMPORARY = lazy_pattern(r"thumbs\.db|desktop\.ini|~\$.*|.*(~|\.lock|\.pyc)|cache-[0-9a-f]+(_\w+)?\.arrow")
+_PROGRAM = lazy_pattern(r"makefile|.*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|jinja|log)")
+_NOTES_SHEET = lazy_pattern(r".*\.(xls[xmb]?|ods)/(read ?me|info|about|instructions|legend|metadata)\.csv")
 
 
 def uncompressed_name(name: str) -> str:
@@ -132,13 +133,13 @@ _MARKUP = {
     rb"#separator:": "an Anki deck. Set `format: tsv` and `header_row: 0`, without its `#` lines",
     rb"WEBVTT|\d+\r?\n[\d:,.]+ --> ": f"a subtitle file, whose times would be trained. {_EXTRACT}",
 }
-_TURNS = re.compile(
+_TURNS = lazy_pattern(
     rb'\[\s*\{\s*"(role|from)"|\[\s*\{\s*"(content|value)"\s*:\s*"(\\.|[^"\\])*"\s*,\s*"(role|from)"'
 )
 _CLASS = rb"(-?\d+|ham|spam|pos(itive)?|neg(ative)?|neutral)"
-_LABELLED = re.compile(rb"%b\t[^\t]+|[^\t]+\t%b" % (_CLASS, _CLASS))  # a text with its id or class
-_HEADER = re.compile(rb"(?i)(^|\t)(\w*_)?(id|label|title|document|sentence\d?|review|source|target)(\t|$)")
-_TEXT_COLUMN = re.compile(rb'(?i)(^|\t)"?(text|content|prompt|question|instruction)"?(\t|$)')
+_LABELLED = lazy_pattern(rb"%b\t[^\t]+|[^\t]+\t%b" % (_CLASS, _CLASS))  # a text with its id or class
+_HEADER = lazy_pattern(rb"(?i)(^|\t)(\w*_)?(id|label|title|document|sentence\d?|review|source|target)(\t|$)")
+_TEXT_COLUMN = lazy_pattern(rb'(?i)(^|\t)"?(text|content|prompt|question|instruction)"?(\t|$)')
 
 
 def sniff(file: InputFile, reading: Reading) -> str:

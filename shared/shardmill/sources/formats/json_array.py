@@ -4,12 +4,12 @@ Cutting finds the records' edges with numpy and parses nothing, so the workers s
 gives no record's own bytes, which its digest covers, and one broken record would end the file.
 """
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
@@ -30,7 +30,7 @@ _QUOTE, _COMMA, _FEED, _LIST = b'",\n['
 _IS_MARK = bytes(byte in b'"[]{},\n' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _FILLER = b" \t\r\n\x1a"
-_LAST_KEY = re.compile(rb'("(?:\\.|[^"\\])*")\s*:\s*\Z')
+_LAST_KEY = lazy_pattern(rb'("(?:\\.|[^"\\])*")\s*:\s*\Z')
 _KEY_BYTES = 1024
 
 

@@ -19,6 +19,7 @@ import orjson
 
 from shardmill.base.digests import digest
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
@@ -125,8 +126,8 @@ def _guess(text: str, delimiter: str, reading: Reading) -> _Guess | None:
     return _Guess(replace(dialect, header_line=line), header, _is_named(header), regular)
 
 
-_NUMBER = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*")
-_SENTENCE = re.compile(r"\S+( \S+){7}|\S \S.*[.!]$|.{4}[。！，។।]")
+_NUMBER = lazy_pattern(r"[-+]?\d[\d.,:/ TZ+-]*")
+_SENTENCE = lazy_pattern(r"\S+( \S+){7}|\S \S.*[.!]$|.{4}[。！，។।]")
 
 
 def _is_like(first: list[str], below: list[list[str]]) -> bool:
@@ -264,7 +265,7 @@ class Tsv(Csv):
     delimiter = "\t"
 
 
-_QUOTED_CELL = re.compile(rb'(?m)(^|\t)"[^\n]*"(\t|\r?$)|""')
+_QUOTED_CELL = lazy_pattern(rb'(?m)(^|\t)"[^\n]*"(\t|\r?$)|""')
 
 
 class _MarksAreText(Exception):

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import orjson
 
 from shardmill.base.digests import bytes_digest, digest
+from shardmill.base.patterns import lazy_pattern
 from shardmill.base.store import Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
@@ -132,7 +133,7 @@ def _tidied(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\n" + BOM, b"\n").removeprefix(BOM).removesuffix(b"\x1a")
 
 
-_FILLED = re.compile(rb"(?!\xef\xbb\xbf)[^\s\x1a\x80-\xbf]|(?<![\xef\xbb])[\x80-\xbf]")
+_FILLED = lazy_pattern(rb"(?!\xef\xbb\xbf)[^\s\x1a\x80-\xbf]|(?<![\xef\xbb])[\x80-\xbf]")
 
 
 def _documents(
