@@ -1,4 +1,4 @@
-"""Shardmill against its targets. usage: speed.py [small] [large] [datatrove] [beside] [chat] [refresh] [main] [fidelity]"""
+"""Shardmill against its targets. usage: speed.py [PART...], where `PARTS` has the names."""
 
 import functools
 import itertools

@@ -54,9 +54,10 @@ def desk(tmp_path_factory):
 
 def as_released(project, change=lambda pin: None):
     """Leaves only the lock, with its files marked as version 0.1 wrote them."""
-    lock = json.loads((project.out / LOCK_FILE).read_text())
+    lock = json.loads((project.out / LOCK_FILE).read_text()) | {"format": 1}
+    for pinned in lock["sets"].values():
+        del pinned["lanes"]
     for pin in itertools.chain(*lock["sources"].values()):
-        del pin["rules"]
         change(pin)
     for folder in (project.out, project.folder / ".shardmill"):
         shutil.rmtree(folder)

@@ -62,10 +62,6 @@ def make_app(first_argument: str | None = None) -> typer.Typer:
 
 def run() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    if sys.argv[1:2] == ["build"]:
-        from shardmill.cli.preload import preload_tokenizer
-
-        preload_tokenizer(sys.argv[2:])
     try:
         make_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="shardmill")
     except ShardmillError as error:

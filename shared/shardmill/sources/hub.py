@@ -142,7 +142,7 @@ def _as_pinned(
             for name in (pin.name, re.sub(r"^\d+/", "", pin.name))
         }
         entries, skipped = at.entries, at.skipped
-        if once_taken := {name for name, _ in wanted}.intersection(skipped):  # by an earlier Shardmill
+        if once_taken := {name for name, _ in wanted}.intersection(skipped):  # the lock has what a listing now skips
             entries += [entry for path, entry in address.tree(at.commit).items() if path in once_taken]
         found |= {entry.path: (at, entry) for entry in entries if (entry.path, entry.hash) in wanted}
     return list(found.values()), [name for name in skipped if name not in found]

@@ -65,6 +65,7 @@ def open_ahead(path: Path) -> None:
     if IS_COMPILED:
         version, thread = stamp(path.stat()), ThreadPoolExecutor(1)
         _opening.append((version, thread, thread.submit(Compiled, path)))
+        thread.shutdown(wait=False)
 
 
 def open_file(path: Path) -> Library:
