@@ -170,6 +170,8 @@ def test_what_lies_beside_the_data_is_skipped(read):
     assert read("c", {"c/1.txt": "One", "c/1.pdf": "%PDF-1.4"}) == ["One"]
     with pytest.raises(ShardmillError, match=r"2\.pdf is a PDF"):
         read("c", {"c/2.pdf": "%PDF-1.4"})
+    with pytest.raises(ShardmillError, match=r"a\.docx is a word processor.*pandoc"):
+        read("a.docx", {"a.docx": b"PK\x03\x04 word/document.xml"})
 
 
 def test_a_workbook_is_read_as_its_sheets(read):
@@ -208,7 +210,7 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
 
 def test_init_takes_a_workbook_and_asks_for_a_headerless_tables_column(shardmill):
     assert "It opens at dawn." in shardmill("init", CASES / "qa.xlsx", "--tokenizer", "tokenizer")
-    with pytest.raises(ShardmillError, match=r"has no header row.*--field column_3"):
+    with pytest.raises(ShardmillError, match=r"(?s)has no header row.*--field column_3"):
         shardmill("init", CASES / "headerless_three.csv", "--tokenizer", "tokenizer")
 
 

@@ -110,6 +110,7 @@ def _last(name: str) -> str:
 
 
 _COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_DOCUMENTS = (".docx", ".doc", ".odt", ".epub", ".pptx", ".ppt", ".odp", ".pages")
 _UNREADABLE = {
     rb"PK\x03\x04": "a zip archive or an Office file. Name it .zip, .xlsx or .ods if it is one, or save it as text",
     rb"\xd0\xcf\x11\xe0": "an Office file. Name it .xls if it is a workbook, or save it as text",
@@ -168,6 +169,11 @@ def refuse_other_content(file: InputFile, reading: Reading) -> None:
     head = head_of(file, reading)
     if head.compression and head.raw.startswith(tuple(_COLUMNAR)):
         raise ShardmillError(f"{file.name} is Parquet or Arrow inside a compressed file. Decompress it.")
+    if head.raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) and _last(file.name).endswith(_DOCUMENTS):
+        raise ShardmillError(
+            f"{file.name} is a word processor's, slide or e-book file. Save it as plain text. For .docx, .odt and "
+            ".epub, `pandoc FILE -t plain --wrap=none -o FILE.txt` does that."
+        )
     for pattern, what in _UNREADABLE.items():
         if re.match(pattern, head.raw):
             raise ShardmillError(f"{file.name} is {what}.")
