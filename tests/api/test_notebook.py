@@ -17,7 +17,7 @@ def test_the_example_runs_in_a_real_kernel_and_a_cell_run_again_tokenizes_nothin
     _, first, tokenized, _, verified, batch, again, edited = (output.data for output in outputs)
     assert "[email]" in first["text/html"] and "@example.com" not in first["text/html"]
     assert "days.&lt;|im_end|&gt;</mark>" in first["text/html"]
-    assert tokenized["text/plain"] == "0" and "0 pieces tokenized" in again["text/html"]
+    assert tokenized["text/plain"] == "0" and "nothing to tokenize" in again["text/html"]
     assert verified["text/plain"] == "<Verification of out/support: passed>"
     assert "'input_ids': (4, 512)" in batch["text/plain"]
     assert "[hidden]" in edited["text/html"]

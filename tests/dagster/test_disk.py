@@ -10,7 +10,8 @@ from dagster._core.test_utils import create_run_for_test
 
 import shardmill
 from shardmill.base import progress
-from shardmill.dagster import metadata, sensor
+from shardmill.base.display import prose
+from shardmill.dagster import sensor
 from shardmill.release.findings import CHECKS
 from tests.dagster.test_sensor import later
 from tests.support import texts
@@ -201,7 +202,7 @@ def test_pages_keep_validation_apart_and_show_a_lanes_share_and_own_notes(locati
 
 
 def test_a_message_keeps_its_code_and_users_text_stays_text():
-    assert metadata.prose("Set `a_*` in <b>\n[x](y) ` z") == r"Set `a_*` in &lt;b&gt; \[x\](y) \` z"
+    assert prose("Set `a_*` in <b>\n[x](y) ` z") == r"Set `a_*` in &lt;b&gt; \[x\](y) \` z"
 
 
 def test_the_time_left_leaves_out_the_start_up(monkeypatch):

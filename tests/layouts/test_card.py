@@ -61,7 +61,8 @@ def test_the_card_has_valid_metadata_and_says_what_is_there(project, hub):
         "viewer": False,
     }
     assert "<script>" not in card and "<b>" not in card and "[x](y)" not in card
-    assert f"| web | 0.625 | 200 | {len(project.ids('web')):,} |" in card
-    assert f"| code | {len(project.ids('code')):,} | under review |" in card
-    assert "| CC0 |" in card and "**Warning.** Mind" in card
+    assert f"| web | 200 | 200 | {len(project.ids('web')):,} |" in card
+    assert f"| code | 40 | 40 | {len(project.ids('code')):,} |  |" in card
+    assert re.search("code is withheld.*under review", card)
+    assert "| CC0 |" in card and "**Note.** Mind" in card
     assert "shardmill fetch" in card and str(project.folder) not in card

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.terminal import size_text
 from shardmill.tools import plan as forecast
 from tests.stand_in_hub.contents import jsonl, parquet
 from tests.support import chats, snapshot, texts
@@ -69,7 +70,7 @@ def test_a_limited_lane_is_read_in_part_and_says_that_it_is_an_estimate(project,
     lane = shardmill.json("plan", project.path)["lanes"]["web"]
     assert lane["estimated"]
     assert 0 < lane["read_bytes"] < lane["size"] / 5
-    assert f"~{lane['new_pieces']}" in shardmill("plan", project.path)
+    assert f"~{size_text(lane['read_bytes'])}" in shardmill("plan", project.path)
     project.build()
     project.path.write_text(project.path.read_text() + "description: new\n")
     assert agrees(project, shardmill)["lanes"]["web"]["new_pieces"] == 0

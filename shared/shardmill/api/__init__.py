@@ -2,29 +2,25 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardmill.api.history import build_recorded
-from shardmill.api.recipes import RecipeLike, open_recipe
+from shardmill.api.recipes import RecipeLike
 from shardmill.api.results import ChecksFailed, Release, Verification
+from shardmill.api.session import Folder, check_workers, open_session
 from shardmill.base.errors import ShardmillError
+from shardmill.base.notes import PREFIX
 from shardmill.base.progress import Progress
-from shardmill.base.terminal import TerminalProgress
 from shardmill.base.workers import open_workers
-from shardmill.building import history as build_history
 from shardmill.building import rollback as rolling_back
-from shardmill.building.context import Settings, Workspace
-from shardmill.recipe.publish import HubHistory, is_url
+from shardmill.recipe.publish import HubHistory, is_repo_name, is_url
 from shardmill.release.history import Entry
 
 if TYPE_CHECKING:
-    from shardmill.tools.publish import Published
+    from shardmill.tools.publish import Published as Published
 
 __all__ = ["ChecksFailed", "Release", "Verification", "build", "log", "publish", "rollback", "verify"]
-
-Folder = str | os.PathLike[str]
 
 
 def build(
@@ -55,13 +51,20 @@ def build(
         ShardmillError: With the cause and the fix. The previous release is kept. If a check failed, it is a
             `ChecksFailed`, whose `release` has the findings.
     """
-    settings = Settings(Workspace.at(workspace), _count(workers), scheduler, locked, recheck, allow_shrink)
-    with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
-        release = Release(build_recorded(opened, settings, progress))
-        if not release.passed:
+    with open_session(
+        recipe,
+        workspace,
+        Progress() if quiet else None,
+        workers=workers,
+        scheduler=scheduler,
+        locked=locked,
+        recheck=recheck,
+        allow_shrink=allow_shrink,
+    ) as session:
+        if not (release := session.build()):
             raise ChecksFailed.of(release)
         for note in [*release.warnings, *release.notes]:
-            progress.say(f"Note: {note}")
+            session.progress.say(PREFIX + note)
     return release
 
 
@@ -76,7 +79,8 @@ def verify(folder: Folder, *, workers: int | None = None) -> Verification:
         raise ShardmillError("`verify` reads a local folder. `shardmill fetch URL` downloads and verifies.")
     if not (path := Path(folder).expanduser()).is_dir():
         raise ShardmillError(f"{os.fspath(folder)} is not a folder. Give a release's, such as out/<name>.")
-    with contextlib.closing(open_workers(_count(workers))) as pool:
+    check_workers(workers)
+    with contextlib.closing(open_workers(workers)) as pool:
         return Verification(check_folder(path, pool))
 
 
@@ -104,26 +108,27 @@ def publish(
     Raises:
         ShardmillError: If a check fails or the destination refuses.
     """
-    from shardmill.tools import publish as publishing
-
-    settings = Settings(Workspace.at(workspace))
-    with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
-        return publishing.publish(
-            opened.recipe,
-            settings,
-            dry_run,
-            progress,
-            replace,
-            allow_disclosure=allow_disclosure,
-            hub_history=hub_history,
+    with open_session(recipe, workspace, Progress() if quiet else None) as session:
+        return session.publish(
+            dry_run=dry_run, replace=replace, allow_disclosure=allow_disclosure, hub_history=hub_history
         )
 
 
-def log(recipe: RecipeLike, *, workspace: Folder = ".") -> list[Entry]:
-    """A recipe's releases, newest first, with when and why each came and how much changed."""
-    place = Workspace.at(workspace)
-    with open_recipe(recipe, place.folder) as opened:
-        return build_history.log(opened.recipe, place)
+def log(recipe: RecipeLike, *, workspace: Folder = ".") -> Sequence[Entry]:
+    """A recipe's or a destination's releases, newest first, with when and why each came and how much changed.
+
+    Args:
+        recipe: As for `build`. Or the URL, or the Hub repo as owner/name, that a recipe publishes to.
+        workspace: The folder that holds `out/`.
+    """
+    if isinstance(recipe, str):
+        is_file = Path(workspace, recipe).expanduser().exists() or recipe.lower().endswith((".yaml", ".yml"))
+        if is_url(recipe) or (is_repo_name(recipe) and not is_file):
+            from shardmill.tools.publish.log import destination_log
+
+            return destination_log(recipe)
+    with open_session(recipe, workspace, Progress()) as session:
+        return session.log()
 
 
 def rollback(
@@ -140,21 +145,5 @@ def rollback(
     Raises:
         ShardmillError: If the release is not kept, is damaged, or may hold removed or withheld data.
     """
-    settings = Settings(Workspace.at(workspace))
-    with _progress(quiet) as progress, open_recipe(recipe, settings.workspace.folder) as opened:
-        return rolling_back.rollback(opened.recipe, settings, progress, digest)
-
-
-def _count(workers: int | None) -> int | None:
-    if workers is not None and workers < 1:
-        raise ShardmillError(f"`workers` must be 1 or more, not {workers}.")
-    return workers
-
-
-@contextlib.contextmanager
-def _progress(quiet: bool) -> Iterator[Progress]:
-    progress = TerminalProgress()
-    try:
-        yield Progress() if quiet else progress
-    finally:
-        progress.clear()
+    with open_session(recipe, workspace, Progress() if quiet else None) as session:
+        return rolling_back.rollback(session.recipe, session.settings, session.progress, digest)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardmill.api.memory import is_data, records_of
 from shardmill.base.errors import ShardmillError
 from shardmill.recipe.functions import GIVEN, Given
 from shardmill.recipe.load import find_recipe, load_recipe, recipe_of
@@ -58,6 +57,8 @@ class _Objects:
 
     def _source(self, value: Any, at: tuple[str, ...]) -> Any:
         """Data is read as a loader's records are, so the store addresses it by content."""
+        from shardmill.api.memory import is_data, records_of
+
         where = ".".join(at)
         if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
             raise ShardmillError(

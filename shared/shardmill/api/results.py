@@ -1,34 +1,41 @@
 """What `build` and `verify` return: figures as plain data, and a display for Jupyter."""
 
 import os
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardmill.api.history import Build
-from shardmill.base.display import listed, printable
+from shardmill.base.display import counted, listed, printable
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts import layout_of
+from shardmill.layouts.report import Report
 from shardmill.release.findings import CHECKS, Verdict
-from shardmill.tools.report import verdict_json
 
 if TYPE_CHECKING:
     from shardmill.checks.folder import Verified
 
 FAILURES_SHOWN = 3
+LANE_KEYS = ("records", "documents", "tokens", "trained_tokens", "requested", "achieved", "epochs", "dropped")
 
 
 class _Checked:
     def __init__(self, folder: Path, verdict: Verdict) -> None:
-        self.folder: Path = folder
-        self.verdict = verdict
+        self._folder, self.verdict = folder, verdict
+
+    @property
+    def folder(self) -> Path:
+        """The release's path."""
+        return self._folder
 
     @property
     def passed(self) -> bool:
+        """Whether no check failed."""
         return self.verdict.passed
 
     @property
     def digest(self) -> str:
-        """Names the release's bytes."""
+        """A hash of the bytes that the checks read, which names the release."""
         return self.verdict.digest
 
     @property
@@ -38,11 +45,24 @@ class _Checked:
 
     @property
     def failures(self) -> list[str]:
+        """What the failed checks found, each with its file."""
         return [f"{finding.check}: {finding}" for finding in self.verdict.failures()]
 
     @property
     def warnings(self) -> list[str]:
+        """The notes of checks that passed."""
         return [f"{finding.check}: {finding}" for finding in self.verdict.select() if finding.is_note]
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [asdict(finding) for finding in self.verdict.select()]
+        for finding in findings:
+            finding["warning"] = finding.pop("is_note")
+        return {
+            "passed": self.passed,
+            "digest": self.digest or None,
+            "checks": self.checks,
+            "findings": findings,
+        }
 
     def __bool__(self) -> bool:
         return self.passed
@@ -54,47 +74,69 @@ class _Checked:
 class Release(_Checked):
     """A built release. It is a path too, so `open_set` and `verify` take it as it is."""
 
-    def __init__(self, build: Build) -> None:
-        self._outcome = outcome = build.outcome
-        super().__init__(outcome.folder, outcome.verdict)
-        self.name: str = outcome.index.name
-        self.changed: bool = outcome.changed  # whether the folder holds another release than before
-        self.changes: list[str] = outcome.changes  # what was different about the inputs
-        self.edits: list[str] = list(
-            map(str, outcome.edits)
-        )  # the recipe's keys that changed, with both values
-        self.held: bool = outcome.held  # whether a rollback kept the build from running
-        self.tokenized: int = outcome.tokenized  # pieces; 0 if the store had them all
+    def __init__(self, build: Build, seconds: float = 0) -> None:
+        self._outcome, self._seconds = build.outcome, seconds
+        super().__init__(build.outcome.folder, build.outcome.verdict)
+
+    @property
+    def name(self) -> str:
+        """The recipe's name."""
+        return self._outcome.index.name
+
+    @property
+    def changed(self) -> bool:
+        """Whether the folder holds another release than before."""
+        return self._outcome.changed
+
+    @property
+    def changes(self) -> list[str]:
+        """What was different about the inputs."""
+        return self._outcome.changes
+
+    @property
+    def edits(self) -> list[str]:
+        """The recipe's keys that changed, with both values."""
+        return list(map(str, self._outcome.edits))
+
+    @property
+    def held(self) -> bool:
+        """Whether a rollback kept the build from running."""
+        return self._outcome.held
+
+    @property
+    def tokenized(self) -> int:
+        """How many pieces of input, of about 4 MiB, had to be tokenized. 0 if the store had them all."""
+        return self._outcome.tokenized
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._outcome.index.notices(), *super().warnings]
+        """Each source's `notice`, and the notes of checks that passed."""
+        return [*self._report.notices(), *super().warnings]
 
     @property
     def notes(self) -> list[str]:
-        """On what is right, and could be better."""
+        """The build's own notes, on what is right and could be better."""
         return self._outcome.index.notes_on()
 
     @property
     def lanes(self) -> list[dict[str, Any]]:
-        """A row for each lane of each set, as `pandas.DataFrame` takes them."""
-        rows = []
-        for name, record in self._outcome.index.sets.items():
-            totals, shares = record.totals(), layout_of(record).shares(record)
-            rows += [
-                {
-                    "set": name,
-                    "lane": lane,
-                    "records": entry.account.records,
-                    "documents": entry.account.documents,
-                    "tokens": entry.account.written,
-                    "trained_tokens": totals[lane].trained_tokens,
-                    **{key: shares.get(lane, {}).get(key) for key in ("requested", "achieved", "epochs")},
-                    "dropped": dict(entry.account.dropped),
-                }
-                for lane, entry in record.lanes.items()
-            ]
-        return rows
+        """A row of figures for each lane of each set, as `pandas.DataFrame` takes them."""
+        return [
+            {"set": figures.name, "lane": name} | {key: row[key] for key in LANE_KEYS}
+            for figures in self._report.sets.values()
+            for name, lane in figures.lanes.items()
+            for row in [lane.to_dict()]
+        ]
+
+    @cached_property
+    def _report(self) -> Report:
+        return Report(self._outcome.index)
+
+    def show(self) -> None:
+        """Prints what `shardmill build` prints."""
+        from shardmill.tools.summary import show_build
+
+        show_build(self._outcome, self._seconds)
 
     def to_dict(self) -> dict[str, Any]:
         """What `shardmill build --json` prints."""
@@ -110,23 +152,23 @@ class Release(_Checked):
                 name: {lane: entry.account.model_dump(mode="json") for lane, entry in record.lanes.items()}
                 for name, record in sets.items()
             },
-            **verdict_json(self.verdict),
+            **super().to_dict(),
             "warnings": self.warnings,
             "notes": self.notes,
         }
 
     def __repr__(self) -> str:
         documents, tokens = (sum(row[key] for row in self.lanes) for key in ("documents", "tokens"))
-        return f"<Release {os.path.relpath(self.folder)}: {documents:,} documents, {tokens:,} tokens>"
+        sizes = f"{counted(documents, 'document')}, {counted(tokens, 'token')}"
+        return f"<Release {os.path.relpath(self.folder)}: {sizes}>"
 
     def _repr_html_(self) -> str:
         from shardmill.api.notebook import release_html
 
         state = "every check passed" if self.passed else f"FAILED {listed(self.failures, FAILURES_SHOWN)}"
-        summary = f"{os.path.relpath(self.folder)} · {state} · {self.tokenized:,} pieces tokenized"
-        return release_html(
-            self.folder, self.digest, self._outcome.index, summary, [*self.warnings, *self.notes]
-        )
+        line = f"{os.path.relpath(self.folder)} · {state}" + " · nothing to tokenize" * (not self.tokenized)
+        notes = [*self.warnings, *self._report.notes()]
+        return release_html(self.folder, self.digest, self._report, line, notes)
 
 
 class Verification(_Checked):
@@ -134,23 +176,33 @@ class Verification(_Checked):
 
     def __init__(self, verified: "Verified") -> None:
         super().__init__(verified.root, verified.verdict)
-        self.skipped: dict[str, str] = verified.skipped  # checks that could not run, and why
-        self.partial: dict[str, str] = verified.partial  # checks that ran, and what they left out
+        self._verified = verified
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The checks that could not run, and why."""
+        return self._verified.skipped
+
+    @property
+    def partial(self) -> dict[str, str]:
+        """The checks that ran in part, and what they left out."""
+        return self._verified.partial
 
     @property
     def checks(self) -> dict[str, bool | None]:
+        """Whether each check passed. None if it could not run."""
         return super().checks | dict.fromkeys(self.skipped)
+
+    def show(self) -> None:
+        """Prints what `shardmill verify` prints."""
+        from shardmill.tools.summary import show_checks
+
+        show_checks(self.verdict, self.skipped, self.partial)
 
     def to_dict(self) -> dict[str, Any]:
         """What `shardmill verify --json` prints."""
-        return {
-            "folder": printable(os.path.relpath(self.folder)),
-            **verdict_json(self.verdict),
-            "digest": self.digest or None,
-            "checks": self.checks,
-            "skipped": self.skipped,
-            "partial": self.partial,
-        }
+        folder = printable(os.path.relpath(self.folder))
+        return {"folder": folder, **super().to_dict(), "skipped": self.skipped, "partial": self.partial}
 
     def __repr__(self) -> str:
         found = "passed" if self.passed else f"FAILED {listed(self.failures, FAILURES_SHOWN)}"

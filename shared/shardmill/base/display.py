@@ -1,11 +1,33 @@
 """Text for messages, terminals and Markdown, in which users' text stays text."""
 
-import difflib
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardmill.base.patterns import lazy_pattern
 
 # An underscore inside a word is not markup, and names are full of them.
-_MARKUP = re.compile(r"[\\`*\[\]|#~!$]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = lazy_pattern(r"[\\`*\[\]|#~!$]|(?<![^\W_])_|_(?![^\W_])")
+_CODE = lazy_pattern(r"(`[^`\n]+`)")
+_NUMBER = lazy_pattern(r"[-+~\d,.%]*( [kMGT]?B)?")
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def without_empty_columns(self) -> "Table":
+        shown = [at for at in range(len(self.header)) if any(row[at] != "" for row in self.rows)]
+        return Table([self.header[at] for at in shown], [[row[at] for at in shown] for row in self.rows])
+
+    def cells(self) -> list[list[str]]:
+        """Whole numbers get separators."""
+        return [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in self.rows]
+
+    def numeric(self) -> list[bool]:
+        """Which columns hold only numbers, and so are aligned right."""
+        cells = self.cells()
+        return [all(_NUMBER.fullmatch(row[at]) for row in cells) for at in range(len(self.header))]
 
 
 def printable(text: str) -> str:
@@ -19,16 +41,48 @@ def plain(text: object) -> str:
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
+def prose(text: str) -> str:
+    """A message as Markdown. What it quotes in backticks is code, and the rest is text."""
+
+    def escaped(part: str) -> str:
+        return re.sub(r"\S(.*\S)?", lambda words: plain(words[0]), part, flags=re.DOTALL)
+
+    parts = _CODE.split(text)
+    return "".join(printable(part) if at % 2 else escaped(part) for at, part in enumerate(parts)).replace(
+        "\n", " "
+    )
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Whole numbers get separators, and a column that starts with a number is aligned right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row] for row in rows]
-    numeric = [all(re.fullmatch(r"[\d,.%]*", row[at]) for row in cells) for at in range(len(header))]
-    lines = [list(header), ["---:" if right else "---" for right in numeric], *cells]
+    """In Markdown."""
+    whole = Table(header, list(rows))
+    lines = [
+        [title[:1].upper() + title[1:] for title in header],
+        ["---:" if right else "---" for right in whole.numeric()],
+        *(map(plain, row) for row in whole.cells()),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def bullets(lines: Iterable[str]) -> str:
+    """Messages as a list in Markdown."""
+    return "\n".join(f"- {prose(line)}" for line in lines)
+
+
+def reason_bullets(counts: Table) -> str:
+    return bullets(f"{label}: {why}" if why else str(label) for label, why in counts.rows)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def in_words(reason: str) -> str:
+    return reason.replace("_", " ")
+
+
 def reasons(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
+    return ", ".join(f"{count:,} {in_words(reason)}" for reason, count in counts.items())
 
 
 def listed(names: Sequence[object], shown: int) -> str:
@@ -37,5 +91,7 @@ def listed(names: Sequence[object], shown: int) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean `{close[0]}`?" if close else ""

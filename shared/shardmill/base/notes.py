@@ -3,16 +3,12 @@
 They follow the data into the index, card, terminal and UI.
 """
 
-from pydantic import ConfigDict
-
 from shardmill.base.models import Model
 
 PREFIX = "Note: "
 
 
 class Note(Model):
-    model_config = ConfigDict(extra="ignore")  # format 2 also said whether a note was a warning
-
     subject: str  # the name of a source, lane, set or held-out text, or "" for the whole recipe
     kind: str  # stable, for scripts
     text: str  # a whole sentence. It is published, so it quotes no record or path

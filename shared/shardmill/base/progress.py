@@ -77,3 +77,6 @@ class Progress:
 
     def say(self, text: str) -> None:
         """Something the user should read."""
+
+    def close(self) -> None:
+        """The work has ended."""

@@ -5,15 +5,16 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 
-from shardmill.base.display import printable
+from shardmill.base.display import Table, printable
 from shardmill.base.models import json_bytes
 from shardmill.base.progress import Progress
 
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
-_NUMBER = r"[-+~\d,.%]*( [kMGT]?B)?"
+WIDEST = 100  # columns
 
 
 def in_colour() -> bool:
@@ -41,17 +42,28 @@ def show_json(value: object) -> None:
     sys.stdout.write(escaped)
 
 
+def width() -> int:
+    return max(40, min(WIDEST, shutil.get_terminal_size((WIDEST, 24)).columns))
+
+
+def show_wrapped(text: str, style: str | None = None, margin: str = "") -> None:
+    """`margin` starts the first line, and the others are indented past it."""
+    lines = textwrap.wrap(
+        printable(text), max(30, width() - len(margin)), break_long_words=False, break_on_hyphens=False
+    )
+    for number, line in enumerate(lines or [""]):
+        show(((" " * len(margin) if number else margin) + line).rstrip(), style)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Leaves out empty columns, and never wraps or shortens a cell."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows]
+    table = Table(header, list(rows)).without_empty_columns()
+    lines = [list(map(printable, line)) for line in (table.header, *table.cells())]
     columns = [
-        [title, *(row[at] for row in cells)]
-        for at, title in enumerate(header)
-        if any(row[at] for row in cells)
+        [cell.rjust(size) if right else cell.ljust(size) for cell in column]
+        for column, right in zip(zip(*lines, strict=True), table.numeric(), strict=True)
+        for size in [max(map(len, column))]
     ]
-    for column in columns:
-        width, right = max(map(len, column)), all(re.fullmatch(_NUMBER, cell) for cell in column[1:])
-        column[:] = [cell.rjust(width) if right else cell.ljust(width) for cell in column]
     for number, line in enumerate(zip(*columns, strict=True)):
         show("  " + "  ".join(line).rstrip(), None if number else "dim")
 
@@ -84,12 +96,14 @@ class TerminalProgress(Progress):
             self._line(f"{text}...")
 
     def say(self, text: str) -> None:
-        self.clear()
+        self.close()
         print(printable(text), file=sys.stderr)
 
-    def clear(self) -> None:
+    def close(self) -> None:
         if self._live:
             self._line("")
+
+    clear = close
 
     def _line(self, text: str) -> None:
         line = f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}" if self._live else f"{text}\n"

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from shardmill.base.display import listed
+from shardmill.api import commands
+from shardmill.base.display import counted, listed
 from shardmill.base.terminal import show, show_json, show_table, size_text
 from shardmill.cli import FolderArgument, JsonOption, local_folder
-from shardmill.tools.diff import Members, SetDiff, compare
-from shardmill.tools.inspect import OpenRelease
+from shardmill.tools.diff import Members, SetDiff
 
 NAMES_SHOWN = 8
 
@@ -21,15 +21,15 @@ def diff(
     ],
     as_json: JsonOption = False,
 ) -> None:
-    """Say what differs between two releases: settings, inputs, lanes, shards and files."""
-    difference = compare(OpenRelease(old), OpenRelease(new))
+    """Say what differs between two releases: recipe, inputs, lanes, shards and files."""
+    difference = commands.diff(old, new)
     if as_json:
         show_json(difference)
         return
     if difference.same:
         show(f"The releases are the same: {difference.files.same:,} files.", "bold")
         return
-    for title, lines in (("Settings", difference.settings), ("Inputs", difference.inputs)):
+    for title, lines in (("Recipe", difference.settings), ("Inputs", difference.inputs)):
         if lines:
             show(title, "bold")
             show("".join(f"  {line}\n" for line in lines))
@@ -42,25 +42,20 @@ def diff(
 
 
 def _show_set(name: str, each: SetDiff) -> None:
-    show(f"Set {name}: {each.shards.same:,} shards the same", "bold")
+    show(f"Set {name}: {counted(each.shards.same, 'shard')} the same", "bold")
     _show_members(each.shards, "shards ")
     if each.same_validation is not None:
         words = "is the same" if each.same_validation else "differs in its tokens or in where they came from"
         show(f"  The validation split {words}.", None if each.same_validation else "yellow")
     header = ["lane", *(key.removesuffix("_tokens") for key in next(iter(each.lanes.values()), ()))]
-    show_table(
-        header,
+    rows = [
         [
-            [
-                lane,
-                *(
-                    f"{old:,} -> {new:,} ({new - old:+,})" if old != new else ""
-                    for old, new in counts.values()
-                ),
-            ]
-            for lane, counts in each.lanes.items()
-        ],
-    )
+            lane,
+            *(f"{old:,} -> {new:,} ({new - old:+,})" if old != new else "" for old, new in counts.values()),
+        ]
+        for lane, counts in each.lanes.items()
+    ]
+    show_table(header, rows)
     show()
 
 

@@ -1,19 +1,16 @@
 """`shardmill export`."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardmill.base.terminal import TerminalProgress, show, show_json, show_table
-from shardmill.building.context import Settings
+from shardmill.api import commands
+from shardmill.base.terminal import show, show_json, show_table
 from shardmill.cli import JsonOption
-from shardmill.recipe.load import load_recipe
 from shardmill.recipe.publish import is_url, shown_url
-from shardmill.release.index import locate_release
-from shardmill.tools.export import FORMATS, export_release
-from shardmill.tools.export.jsonl import export_records
+from shardmill.tools.export import FORMATS
+from shardmill.tools.summary import show_notes
 
 
 def export(
@@ -66,9 +63,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a release's documents in another trainer's format, or the records that it kept as JSON Lines."""
-    as_records = to == "jsonl" and not (
-        is_url(folder) or (os.path.isdir(folder) and locate_release(Path(folder)))
-    )
+    as_records = to == "jsonl" and not commands.names_release(folder)
     if not (as_records or is_url(folder) or os.path.isdir(folder)):
         raise typer.BadParameter(f"{folder!r} is not a folder.", param_hint="FOLDER")
     if as_records and (
@@ -78,26 +73,21 @@ def export(
             "it writes each record once and in order, and takes no flag about tokens.",
             param_hint="--to jsonl",
         )
-    progress = TerminalProgress()
-    try:
-        if as_records:
-            done = export_records(load_recipe(folder), target, Settings(), include_withheld, progress)
-        else:
-            done = export_release(
-                folder,
-                target,
-                to,
-                include_withheld,
-                mix=mix,
-                seed=seed,
-                tokens=tokens,
-                train_on_prompts=train_on_prompts,
-                split_at_eos=split_at_eos,
-                tokenizer_name=tokenizer_name,
-                progress=progress,
-            )
-    finally:
-        progress.clear()
+    if as_records:
+        done = commands.export_records(folder, target, include_withheld)
+    else:
+        done = commands.export_release(
+            folder,
+            target,
+            to,
+            include_withheld=include_withheld,
+            mix=mix,
+            seed=seed,
+            tokens=tokens,
+            train_on_prompts=train_on_prompts,
+            split_at_eos=split_at_eos,
+            tokenizer_name=tokenizer_name,
+        )
     if as_json:
         show_json(done.model_dump(mode="json"))
         return
@@ -112,7 +102,7 @@ def export(
         for s in done.streams
     ]
     show_table(
-        ["Stream", "Weight", "Records" if as_records else "Sequences", "Tokens", "Trained tokens"], rows
+        ["set/split/name", "weight", "records" if as_records else "sequences", "tokens", "trained"], rows
     )
     if done.seed is not None:
         show()
@@ -122,7 +112,6 @@ def export(
             if s.split == "train" and s.weight is None
             for lane, share in s.lanes.items()
         ]
-        show_table(["Lane in training", "Share", "Tokens", "Epochs"], shares)
-    for note in done.warnings:
-        show(f"Note: {note}")
+        show_table(["lane in training", "share", "tokens", "epochs"], shares)
+    show_notes(list(done.warnings), None)
     show(f"{shown_url(target) if is_url(target) else target} is ready.", "bold")

@@ -6,7 +6,10 @@ from typing import Annotated
 
 import typer
 
-from shardmill.base.terminal import TerminalProgress, show
+from shardmill.api import commands
+from shardmill.base.display import counted
+from shardmill.base.terminal import show, size_text
+from shardmill.recipe.publish import is_url
 
 
 def fetch(
@@ -23,15 +26,10 @@ def fetch(
     ] = None,
 ) -> None:
     """Download a published release, and run every check on it."""
-    from shardmill.recipe.publish import is_url
-    from shardmill.tools import fetch as fetching
-
-    progress = TerminalProgress()
-    try:
-        done = fetching.fetch(repo, folder, revision, progress)
-    finally:
-        progress.clear()
+    done = commands.fetch(repo, folder, revision)
     reused = f" and reused {done.reused:,}" if done.reused else ""
-    show(f"Downloaded {done.downloaded:,} files ({done.bytes / 1e6:,.1f} MB){reused}. Every check passed.")
+    show(
+        f"Downloaded {counted(done.downloaded, 'file')} ({size_text(done.bytes)}){reused}. Every check passed."
+    )
     word = "revision" if is_url(repo) else "commit"
     show(f"{os.path.relpath(done.folder)} holds the release at {word} {done.commit[:12]}.", "bold")

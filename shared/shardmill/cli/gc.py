@@ -6,10 +6,18 @@ from typing import Annotated
 
 import typer
 
+from shardmill.api import commands
 from shardmill.base.terminal import show, show_json, show_table, size_text
-from shardmill.building.context import Workspace
 from shardmill.cli import JsonOption
-from shardmill.tools.gc import KINDS, collect
+
+LABELS = {
+    "pieces": "tokenized input",
+    "blobs": "copies of input",
+    "notes": "cached results",
+    "work folders": "shards of builds",
+    "kept releases": "earlier releases",
+    "leftovers": "half-written files",
+}
 
 
 def gc(
@@ -28,19 +36,17 @@ def gc(
     as_json: JsonOption = False,
 ) -> None:
     """Free what no existing release needs, the work of unfinished builds included."""
-    found = collect(
-        Workspace.at(), dry_run, lambda: print("Waiting for builds to end.", file=sys.stderr), keep
-    )
+    found = commands.gc(dry_run, lambda: print("Waiting for builds to end.", file=sys.stderr), keep)
     total = sum(amount.bytes for amount in found.freed.values())
     if as_json:
         show_json({"dry_run": dry_run, "bytes": total, **asdict(found)})
         return
     rows = [
-        (kind, freed.count, size_text(freed.bytes), kept.count, size_text(kept.bytes))
-        for kind in KINDS
-        if (freed := found.freed[kind]).count + (kept := found.kept[kind]).count
+        (LABELS.get(kind, kind), size_text(freed.bytes), size_text(found.kept[kind].bytes))
+        for kind, freed in found.freed.items()
+        if freed.count or found.kept[kind].count
     ]
-    show_table(("", "to free" if dry_run else "freed", "size", "kept", "size"), rows)
+    show_table(("", "to free" if dry_run else "freed", "kept"), rows)
     needed = (
         f"The rest is for {', '.join(found.releases)}." if found.releases else "No release needs the store."
     )

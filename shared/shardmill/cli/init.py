@@ -1,7 +1,6 @@
 """`shardmill init`."""
 
 import shlex
-import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated
@@ -9,14 +8,13 @@ from typing import Annotated
 import typer
 
 from shardmill.base.display import reasons
+from shardmill.base.notes import PREFIX
 from shardmill.base.terminal import show, show_parts, show_table, size_text
-from shardmill.layouts import LAYOUTS
 from shardmill.recipe.formats import FORMATS
+from shardmill.recipe.sets import SPECS
 from shardmill.tools.init import start
 from shardmill.tools.init.survey import Survey
-from shardmill.tools.inspect.samples import LEGEND, marked_lines
-
-WIDTH = 100
+from shardmill.tools.inspect.samples import LEGEND, show_passages
 
 
 def _one_of(choices: Collection[str]) -> Callable[[str | None], str | None]:
@@ -54,7 +52,7 @@ def init(
         typer.Option(
             "--layout",
             metavar="LAYOUT",
-            callback=_one_of(LAYOUTS),
+            callback=_one_of(SPECS),
             help="flat, packed or rows.",
             show_default="packed with conversations, else flat",
         ),
@@ -119,7 +117,7 @@ def init(
     )
     draft = started.draft
     show_table(
-        ("source", "kind", "field", "files", "size", "documents", "tokens", "dropped"),
+        ("source", "kind", "field", "files", "size", "documents", "tokens", "left out"),
         [(source, *_cells(survey)) for source, survey in draft.surveys.items()],
     )
     show(f"\n{LEGEND}", "dim")
@@ -128,20 +126,15 @@ def init(
     for decision in draft.decisions():
         show(decision, "yellow")
     for note in started.notes:
-        show(note.text, "dim")
+        show(PREFIX + note.text, "dim")
     show(f"\nWrote {started.path}, with one {started.layout} set. Next:", "bold")
     show(f"  shardmill build {draft.name if output is None else shlex.quote(str(started.path))}")
-    show(f"  shardmill inspect out/{draft.name}")
 
 
 def _show_sample(survey: Survey) -> None:
     assert survey.first
     show_parts((survey.name, "bold"), (f"  {survey.first[1]}", None))
-    for margin, text, passage in marked_lines(
-        survey.sample, min(WIDTH, max(40, shutil.get_terminal_size().columns))
-    ):
-        style = "green" if passage.trained else None
-        show_parts((margin, style or "dim"), (text, style))
+    show_passages(survey.sample)
     show()
 
 

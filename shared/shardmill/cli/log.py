@@ -1,18 +1,12 @@
 """`shardmill log`."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shardmill import api
 from shardmill.base.terminal import show, show_json, show_parts, size_text
-from shardmill.building import history
-from shardmill.building.context import Workspace
 from shardmill.cli import JsonOption
-from shardmill.recipe.load import load_recipe
-from shardmill.recipe.publish import is_repo_name, is_url
-from shardmill.release.history import Entry
 
 REASONS_SHOWN = 8
 
@@ -25,14 +19,7 @@ def log(
     as_json: JsonOption = False,
 ) -> None:
     """List a recipe's or a destination's releases, newest first: when, why and how much changed."""
-    entries: Sequence[Entry]
-    is_file = Path(recipe).exists() or recipe.lower().endswith((".yaml", ".yml"))
-    if is_url(recipe) or (is_repo_name(recipe) and not is_file):
-        from shardmill.tools.publish.log import destination_log
-
-        entries = destination_log(recipe)
-    else:
-        entries = history.log(load_recipe(recipe), Workspace.at())
+    entries = api.log(recipe)
     if as_json:
         show_json({"releases": [entry.model_dump(mode="json") for entry in entries]})
         return

@@ -1,27 +1,17 @@
 """`shardmill plan`."""
 
-from shardmill.base.terminal import TerminalProgress, show, show_json, show_table, size_text
-from shardmill.building.context import Settings
+from shardmill.api import commands
+from shardmill.base.terminal import show, show_json, show_table, size_text
 from shardmill.cli import JsonOption, RecipeArgument
-from shardmill.recipe.load import load_recipe
-from shardmill.tools.plan import BuildPlan, Forecast, make_plan
+from shardmill.tools.plan import BuildPlan, Forecast
+from shardmill.tools.summary import show_notes
 
-HEADER = (
-    "lane",
-    "kind",
-    "files",
-    "size",
-    "to read",
-    "new pieces",
-    "new tokens",
-    "reused pieces",
-    "reused tokens",
-)
+HEADER = ("lane", "kind", "files", "size", "to read", "new tokens", "reused tokens")
 
 
 def plan(recipe: RecipeArgument, as_json: JsonOption = False) -> None:
     """Show what a build would read, tokenize and reuse, and the disk it needs. Builds nothing."""
-    found = make_plan(load_recipe(recipe), Settings(), TerminalProgress())
+    found = commands.plan(recipe)
     if as_json:
         show_json(found)
     else:
@@ -37,8 +27,7 @@ def _show(found: BuildPlan) -> None:
     show_table(
         HEADER, [(name, found.kinds[name] or "?", *_cells(lane)) for name, lane in found.lanes.items()]
     )
-    for note in found.warnings:
-        show(f"Note: {note}", "dim")
+    show_notes(found.warnings)
     if found.up_to_date:
         return
     show()
@@ -57,8 +46,6 @@ def _cells(lane: Forecast) -> list[object]:
         lane.files,
         size_text(lane.size) if lane.size else "",
         about + size_text(lane.read_bytes),
-        f"{about}{lane.new_pieces:,}",
         f"~{int(float(f'{lane.new_tokens:.2g}')):,}" if lane.new_tokens else 0,
-        f"{about}{lane.reused_pieces:,}",
         f"{about}{lane.reused_tokens:,}",
     ]

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from shardmill.base.terminal import TerminalProgress, show, show_json
-from shardmill.building.context import Settings
+from shardmill import api
+from shardmill.base.display import counted
+from shardmill.base.terminal import show, show_json, size_text
 from shardmill.cli import JsonOption, RecipeArgument
-from shardmill.recipe.load import load_recipe
 from shardmill.recipe.publish import HubHistory, is_url
-from shardmill.tools import publish as publishing
+from shardmill.tools.publish import Delivery
 
 PATHS_SHOWN = 40
 
@@ -31,24 +31,17 @@ def publish(
     ] = False,
     hub_history: Annotated[
         HubHistory | None,
-        typer.Option(help="What to do with a repo's earlier commits that hold removed or withheld data."),
+        typer.Option(
+            metavar="squash|keep",
+            help="What to do with a repo's earlier commits that hold removed or withheld data.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a recipe's release again, and publish it to its Hub repo, its URL or both."""
-    progress = TerminalProgress()
-    try:
-        done = publishing.publish(
-            load_recipe(recipe),
-            Settings(),
-            dry_run,
-            progress,
-            replace,
-            allow_disclosure=allow_disclosure,
-            hub_history=hub_history,
-        )
-    finally:
-        progress.clear()
+    done = api.publish(
+        recipe, dry_run=dry_run, replace=replace, allow_disclosure=allow_disclosure, hub_history=hub_history
+    )
     if as_json:
         show_json({**asdict(done), "dry_run": dry_run})
     else:
@@ -56,14 +49,14 @@ def publish(
             _show(delivery, dry_run)
 
 
-def _show(done: publishing.Delivery, dry_run: bool) -> None:
+def _show(done: Delivery, dry_run: bool) -> None:
     for verb, paths in (("upload", done.uploaded), ("delete", done.deleted)):
         for path in paths[:PATHS_SHOWN]:
             show(f"  {verb} {path}")
         if more := len(paths[PATHS_SHOWN:]):
             show(f"  {verb} {more:,} more", "dim")
     counts = (
-        f"{len(done.uploaded):,} new or changed files ({done.bytes / 1e6:,.1f} MB), "
+        f"{counted(len(done.uploaded), 'new or changed file')} ({size_text(done.bytes)}), "
         f"{len(done.deleted):,} deleted, {len(done.unchanged):,} unchanged"
     )
     if not done.uploaded and not done.deleted:

@@ -5,12 +5,10 @@ from typing import Annotated
 
 import typer
 
-from shardmill.base.terminal import TerminalProgress, show
-from shardmill.building.context import Settings
-from shardmill.building.trained_tokenizer import TRAIN_AGAIN
+from shardmill.api import commands
+from shardmill.base.display import counted
+from shardmill.base.terminal import show
 from shardmill.cli import RecipeArgument
-from shardmill.recipe.load import load_recipe
-from shardmill.tools.why.removing import remove_records
 
 
 def remove(
@@ -26,13 +24,11 @@ def remove(
     ] = False,
 ) -> None:
     """Keep records, their copies and their near-copies out of every later release."""
-    records = list(dict.fromkeys(records))
-    loaded = load_recipe(recipe)
-    file, new = remove_records(loaded, records, Settings(), TerminalProgress(), current, show)
-    known = f", which had {len(records) - new:,} of them already" if new < len(records) else ""
-    show(f"Added {new:,} record{'s' * (new != 1)} to {os.path.relpath(file)}{known}.")
-    show(
-        "The list holds for every recipe in its folder. Keep it with them, then build and publish to apply it."
-    )
-    if loaded.tokenizer.train:
-        show(f"A tokenizer that is trained already stays. If it may have learned their words, {TRAIN_AGAIN}.")
+    done = commands.remove(recipe, records, current)
+    for where, text in done.texts.items():
+        show(f"{where}: {text}")
+    known = f", which had {len(done.texts) - done.new:,} of them already" * (done.new < len(done.texts))
+    show(f"Added {counted(done.new, 'record')} to {os.path.relpath(done.file)}{known}.")
+    show("The list holds for every recipe in its folder. Keep it with them, then build and publish.")
+    if done.note:
+        show(done.note)

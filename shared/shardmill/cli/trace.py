@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +9,11 @@ import typer
 
 from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
-from shardmill.base.terminal import show, show_json, show_parts, show_table
+from shardmill.base.numbers import MISSHAPEN
+from shardmill.base.terminal import show, show_json, show_parts, show_table, width
 from shardmill.cli import JsonOption
 from shardmill.reader import Batches, OpenSet, open_set
-from shardmill.reader.files import MISSHAPEN, read_json
+from shardmill.reader.files import read_json
 from shardmill.reader.state import NOT_A_STATE, arguments_of
 from shardmill.reader.trace import Document
 
@@ -119,7 +119,7 @@ def _show_record(documents: list[Document]) -> None:
         _show_document(each, facts=False)
     show()
     keys = ("step", "rank", "row", "lane", "source", "tokens", "trained_tokens")
-    header = [key.replace("_", " ").capitalize() for key in keys]
+    header = [key.removesuffix("_tokens") for key in keys]
     show_table(header, [[dict(each)[key] for key in keys] for each in documents])
 
 
@@ -131,6 +131,6 @@ def _show_document(document: Document, facts: bool = True) -> None:
     where = document["where"].replace("\n", "\\n")
     show_parts((f"  {document['lane']}", "bold"), (f"  {source}{where}", None), (counts, "dim"))
     text = printable(document["text"] or "").replace("\n", "↵")
-    half = max(20, shutil.get_terminal_size().columns // 2 - 4)
+    half = width() // 2 - 4
     shown = text if len(text) <= 2 * half + 3 else f"{text[:half]} … {text[-half:]}"
     show_parts(("  │ ", "dim"), (shown, None))

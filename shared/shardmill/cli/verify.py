@@ -8,7 +8,6 @@ from shardmill import api
 from shardmill.base.terminal import show, show_json
 from shardmill.cli import FolderArgument, JsonOption, WorkersOption
 from shardmill.release.index import INDEX_FILE
-from shardmill.tools.report import show_verdict
 
 
 def verify(folder: FolderArgument, workers: WorkersOption = None, as_json: JsonOption = False) -> None:
@@ -21,5 +20,5 @@ def verify(folder: FolderArgument, workers: WorkersOption = None, as_json: JsonO
             show(f"{folder} is part of the release {os.path.relpath(found)}, which was checked whole.")
         if not (found.folder / INDEX_FILE).exists():
             show(f"This folder has no {INDEX_FILE}, so only some checks can run.")
-        show_verdict(found.verdict, found.skipped, found.partial)
+        found.show()
     raise typer.Exit(0 if found.passed else 1)

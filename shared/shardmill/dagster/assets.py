@@ -1,6 +1,5 @@
 """A recipe's assets, and what materializing or checking each one does."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,23 +7,18 @@ from typing import Any
 
 import dagster as dg
 
-from shardmill.api.history import BuildRecord, RecipeVersions, SourceSummary, build_recorded
-from shardmill.base.disk import write_whole
+from shardmill.api import steps
+from shardmill.api.history import BuildRecord
+from shardmill.api.status import Status, no_destination
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
 from shardmill.base.notes import PREFIX
-from shardmill.building.partial import build_lane, build_shards, build_tokenizer, check_released_shards
-from shardmill.building.release import recheck
-from shardmill.building.shrinking import Shrank
-from shardmill.building.state import current_check, record_check
 from shardmill.dagster import metadata
 from shardmill.dagster.outline import Node
 from shardmill.dagster.reconcile import Reconciler, outputs, run_assets
 from shardmill.dagster.steps import Pipeline, Step, as_failure, open_step
-from shardmill.dagster.view import ATTEMPT_FILE, Attempt, Disk, Page, View, by_partition, hub_page
-from shardmill.release.findings import DESCRIPTIONS
-from shardmill.sources.listing import list_source
-from shardmill.tools.report import show_outcome
+from shardmill.dagster.view import Page, View, by_partition, hub_page
+from shardmill.release.findings import DESCRIPTIONS, faults_text
 
 PUBLISH_CONFIG = {
     "replace": dg.Field(bool, False, description="Take the destination over from a release not seen here."),
@@ -88,11 +82,13 @@ def asset_of(pipeline: Pipeline, node: Node) -> dg.AssetsDefinition:
 def _observable(pipeline: Pipeline, node: Node, spec: dg.AssetSpec) -> dg.AssetsDefinition:
     @dg.multi_observable_source_asset(name=node.asset, specs=[spec])
     def observe() -> Iterator[dg.ObserveResult]:
-        with as_failure(), pipeline.open() as (recipe, _):
-            source = (recipe.sources if node.role == "source" else recipe.held_out).get(node.name)
+        with as_failure(), pipeline.open() as session:
+            source = (session.recipe.sources if node.role == "source" else session.recipe.held_out).get(
+                node.name
+            )
             if not source:
                 raise ShardmillError(f"The recipe no longer has `{node.asset}`. Reload the definitions.")
-            found = SourceSummary.of(list_source(node.name, source, recipe, pipeline.workspace.store))
+            found = steps.list_files(session, node.name, source)
         yield dg.ObserveResult(
             asset_key=node.key, data_version=dg.DataVersion(found.version), metadata=metadata.source(found)
         )
@@ -120,129 +116,89 @@ def _run(step: Step, action: Callable[[Step], Done]) -> Iterator:
 
 
 def _view(step: Step, read: bool = True) -> View:
-    return View(step.outline, Disk.read(step.recipe, step.settings.workspace) if read else Disk())
+    return View(step.outline, Status.of(step.session) if read else Status())
 
 
-def _tokenizer(step: Step) -> Done:
-    versions, started = RecipeVersions.of(step.recipe), time.time()
-    inputs = build_tokenizer(step.recipe, step.settings, step.progress)
+def _in_store(step: Step) -> Done:
+    """A tokenizer or a lane."""
+    session, node = step.session, step.node
+    work = steps.tokenize_lane(session, node.name) if node.role == "lane" else steps.train_tokenizer(session)
     view = _view(step)
-    view.ahead += view.inputs(BuildRecord.of(inputs, versions, started))
-    return Done(view)
-
-
-def _lane(step: Step) -> Done:
-    name, target = step.node.name, step.recipe.target(step.node.name)
-    step.progress.stage(f"Tokenizing {target}")
-    versions, started = RecipeVersions.of(step.recipe), time.time()
-    inputs, account = build_lane(step.recipe, name, step.settings, step.progress)
-    view, made = _view(step), BuildRecord.of(inputs, versions, started)
-    view.ahead += [*view.inputs(made), *view.lanes(made, {target: account, name: account})]
+    view.ahead += view.pages_of(work)
     return Done(view)
 
 
 def _shards(step: Step) -> Done:
-    node, keys, workspace = step.node, _partitions(step), step.settings.workspace
+    node, keys = step.node, _partitions(step)
     if run_assets(step.context).intersection(step.outline.releases):
         return _release(step)  # it is built next anyway, and building it now does no work twice
     if not keys:
         raise ShardmillError(f"Choose partitions, or materialize `{step.outline.built_by}` to build all.")
-    if (before := _view(step).disk).lost:
-        raise ShardmillError(before.held_back(step.outline))
-    work, folder = workspace.work(step.recipe), workspace.release(step.recipe)
-    checked, versions, started = current_check(work, folder), RecipeVersions.of(step.recipe), time.time()
-    built = build_shards(step.recipe, node.name, keys, step.settings, step.progress)
-    if checked and not built.restored:  # a new hard link changes a file's ctime, and none of its bytes
-        record_check(work, folder, checked.inputs, checked.verdict)
-    elif before.released:
-        step.progress.stage("Checking the release")
-        recheck(step.recipe, step.settings, step.progress)
-    view, made = _view(step), BuildRecord.of(built.inputs, versions, started)
-    view.found[node.asset] = by_partition(built.shards, built.findings)
-    if faults := metadata.faults_text(built.findings):
+    if (before := _view(step)).disk.lost:
+        raise ShardmillError(before.held_back)
+    work = steps.write_shards(step.session, node.name, keys)
+    view = _view(step)
+    view.found[node.asset] = by_partition(work.shards[node.name], work.findings)
+    if faults := faults_text(work.findings):
         return Done(view, (), f"{faults}.")
-    sets = list(built.sets.values())[::-1]  # a lane shows the counts of its first set
-    absent = dict.fromkeys(lane for record in sets for lane in record.spec.weights)
-    accounts = absent | {name: lane.account for record in sets for name, lane in record.lanes.items()}
-    view.ahead += [
-        *view.inputs(made),
-        *view.lanes(made, accounts),
-        *view.shards(made, node.name, built.shards),
-    ]
-    said = [f"Restored {listed(built.restored, 5)}."] if built.restored else []
-    said += [f"The release is still damaged: {view.disk.held_back(step.outline)}"] if view.disk.faults else []
+    view.ahead += view.pages_of(work)
+    said = [f"Restored {listed(work.restored, 5)}."] if work.restored else []
+    said += [f"The release is still damaged: {view.held_back}"] if view.disk.faults else []
     if said:
-        step.progress.say(" ".join(said))
+        step.say(" ".join(said))
     results = view.results(node, keys)
-    at_fault = built.restored or any(metadata.faults_text(results[key]) for key in keys)
+    at_fault = work.restored or any(faults_text(results[key]) for key in keys)
     return Done(view, keys, " ".join(said) if view.disk.faults and at_fault else "")
 
 
 def _release(step: Step) -> Done:
-    node, refusal, outcome = step.node, "", None
-    try:
-        outcome = build_recorded(step.opened, step.settings, step.progress).outcome
-        if not (outcome.verdict.passed or outcome.held):
-            refusal = f"{metadata.faults_text(outcome.verdict.failures())}. The previous release was kept."
-    except Shrank as error:
-        refusal = (
-            f"{error} To accept it in Dagster, open the Launchpad of the job `{step.outline.job('refresh')}` "
-            "and launch it with `resources: {shardmill: {config: {allow_shrink: true}}}`."
-        )
-    except ShardmillError as error:
-        refusal = str(error)
-    attempt = Attempt(finished=time.time(), refusal=refusal)
-    with contextlib.suppress(OSError):  # a full disk may be the very cause
-        write_whole(step.settings.workspace.work(step.recipe) / ATTEMPT_FILE, [attempt.to_json()])
-    view, keys = _view(step), _partitions(step)
-    if not outcome or not outcome.verdict.passed:
-        if (
-            outcome and node.role == "release"
-        ):  # the release is one folder, so a fault in any set holds it back
-            view.found[node.asset] = {None: outcome.verdict.failures()}
-        return Done(view, (), refusal or view.disk.held_back(step.outline))
-    if node.name not in outcome.index.sets:
-        return Done(view, (), f"The release has no set `{node.name}`. {view.disk.status(step.outline)}")
+    release, refusal = steps.try_build(
+        step.session,
+        f"To accept it in Dagster, open the Launchpad of the job `{step.outline.job('refresh')}` "
+        "and launch it with `resources: {shardmill: {config: {allow_shrink: true}}}`.",
+    )
+    node, view, keys = step.node, _view(step), _partitions(step)
+    if release is None or not release.passed:
+        # The release is one folder, so a fault in any set holds it back.
+        if release is not None and node.role == "release":
+            view.found[node.asset] = {None: release.verdict.failures()}
+        return Done(view, (), refusal or view.held_back)
+    if not (record := view.disk.released and view.disk.released.index.sets.get(node.name)):
+        return Done(view, (), f"The release has no set `{node.name}`. {view.status}")
     if node.role == "shards":
         # A backfill fails unless each of its partitions gets an event, even one that is about to be deleted.
-        gone = set(keys) - by_partition(outcome.index.sets[node.name].shards, ()).keys()
-        note, made = {"note": "The set no longer has this shard."}, BuildRecord.bare("", attempt.finished)
+        gone = set(keys) - by_partition(record.shards, ()).keys()
+        note, made = {"note": "The set no longer has this shard."}, BuildRecord.bare("", time.time())
         view.ahead += [Page(node, made, node.version, "gone", "", note.copy, key) for key in gone]
         view.found[node.asset] = {key: [] for key in gone}
         return Done(view, keys or [None])
-    notable = [change.removeprefix(PREFIX) for change in outcome.changes if change.startswith(PREFIX)]
-    for note_text in [
-        *outcome.index.notices(record := outcome.index.sets[node.name]),
-        *outcome.index.notes_on(record),
-        *notable,
-    ]:
-        step.progress.say(f"Note: {note_text}")
-    if outcome.held:
-        step.progress.say(view.disk.status(step.outline))
-    show_outcome(outcome, time.monotonic() - step.progress.started)
+    report = view.disk.report
+    notes = [PREFIX + text for text in [*report.notices(node.name), *report.notes(node.name)]]
+    for line in [*notes, *(change for change in release.changes if change.startswith(PREFIX))]:
+        step.say(line)
+    if release.held:
+        step.say(view.status)
+    release.show()
     return Done(view)
 
 
 def _hub(step: Step) -> Done:
-    from shardmill.tools.publish import no_destination, publish
-
     context, view = step.context, _view(step, read=False)
-    if not step.recipe.publish.destinations:
-        step.progress.say(f"Skipped. {no_destination(step.recipe)}")
+    if nowhere := no_destination(step.session):
+        step.say(f"Skipped. {nowhere}")
         return Done(view, ())
     if context.assets_def.is_observable and context.job_name != step.outline.job("publish"):
-        step.progress.say("Skipped, since observing publishes nothing. Reload the definitions.")
+        step.say("Skipped, since observing publishes nothing. Reload the definitions.")
         return Done(view, ())
-    config = context.op_execution_context.op_config or {}
     try:
-        done = publish(step.recipe, step.settings, progress=step.progress, **config)
+        done = step.session.publish(**context.op_execution_context.op_config or {})
     except ShardmillError as error:
         if keys := [key for key in PUBLISH_CONFIG if f"--{key.replace('_', '-')}" in str(error)]:
             raise ShardmillError(
                 f"{error} In Dagster, open the Launchpad of the job `{step.outline.job('publish')}` and set "
                 f"`{'` or `'.join(keys)}` under `ops: {step.node.asset}: config`."
             ) from None
-        if not (disk := _view(step).disk).released or disk.held_back(step.outline):
+        if not (now := _view(step)).disk.released or now.held_back:
             raise ShardmillError(f"{error} To build, materialize `{step.outline.built_by}`.") from None
         raise
     view.ahead.append(hub_page(step.outline, done.digest, time.time(), metadata.published(done)))
@@ -251,32 +207,27 @@ def _hub(step: Step) -> Done:
 
 def _check(step: Step) -> Done:
     """Reads the release as it is, and repairs nothing."""
-    node, keys, disk = step.node, _partitions(step), _view(step).disk
+    node, keys, view = step.node, _partitions(step), _view(step)
     build = f"Materialize `{step.outline.name}_{node.name}`."
-    if disk.lost:
-        raise ShardmillError(disk.held_back(step.outline))
-    if not disk.released or node.name not in disk.released.index.sets:
+    if view.disk.lost:
+        raise ShardmillError(view.held_back)
+    if not view.disk.released or node.name not in view.disk.released.index.sets:
         raise ShardmillError(f"There is no release of the set `{node.name}` to check. {build}")
-    step.progress.stage("Checking")
-    alone = check_released_shards(disk.released.folder, node.name, keys) if keys else {}
+    alone = steps.check_shards(step.session, node.name, keys) if keys else {}
     if missing := [key for key in keys if key not in alone]:
         raise ShardmillError(f"The release has no shard {listed(missing, 5)} to check. {build}")
     # Only a check of the whole release is kept on disk.
-    if not keys or not disk.verdict or any(map(metadata.faults_text, alone.values())):
-        recheck(step.recipe, step.settings, step.progress)
-    view = _view(step)
+    if not keys or not view.disk.verdict or any(map(faults_text, alone.values())):
+        steps.check_release(step.session)
+        view = _view(step)
     results = view.results(node, keys)
-    faults = metadata.faults_text(
-        [f for key in keys for f in results.get(key, ())] if keys else view.disk.faults
-    )
-    return Done(view, (), faults and f"{faults}. {view.disk.repair(step.outline)}")
+    faults = faults_text([f for key in keys for f in results.get(key, ())] if keys else view.disk.faults)
+    return Done(view, (), faults and f"{faults}. {view.repair}")
 
 
 def _partitioned(step: Step) -> bool:
     """Of the whole run."""
-    return not step.context.run.tags.keys().isdisjoint(
-        ["dagster/partition", "dagster/asset_partition_range_start"]
-    )
+    return step.context.has_partition_key or step.context.has_partition_key_range
 
 
 def _partitions(step: Step) -> Sequence[str]:
@@ -284,8 +235,8 @@ def _partitions(step: Step) -> Sequence[str]:
 
 
 MATERIALIZE: dict[str, Callable[[Step], Done]] = {
-    "tokenizer": _tokenizer,
-    "lane": _lane,
+    "tokenizer": _in_store,
+    "lane": _in_store,
     "shards": _shards,
     "release": _release,
     "hub": _hub,

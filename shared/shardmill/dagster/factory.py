@@ -6,8 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ import dagster as dg
 
 from shardmill.api.history import namesakes
 from shardmill.api.recipes import RecipeLike, open_recipe
+from shardmill.api.session import Workspace
 from shardmill.base.digests import digest
-from shardmill.base.display import printable
+from shardmill.base.display import printable, prose
 from shardmill.base.errors import ShardmillError
-from shardmill.building.context import Workspace
 from shardmill.dagster.assets import asset_of
-from shardmill.dagster.metadata import prose
 from shardmill.dagster.outline import Deps, Outline
 from shardmill.dagster.reconcile import as_loaded
 from shardmill.dagster.sensor import REFRESH, schedule_of, sensor_of
@@ -79,37 +77,21 @@ def _pipeline(recipe: RecipeLike, workspace: Workspace, deps: Deps) -> Pipeline:
     return Pipeline(recipe, workspace, deps, Outline.model_validate_json(state))
 
 
-@dataclass(frozen=True)
-class _WithUpstream(dg.AssetSelection):
-    """The releases, and those of their `deps` that a schedule can run: here, and with no partition to choose."""
-
-    releases: Sequence[dg.AssetKey]
-
-    def resolve_inner(self, asset_graph: Any, allow_missing: bool) -> Set[dg.AssetKey]:
-        parents = [
-            asset_graph.get(parent) for key in self.releases for parent in asset_graph.get(key).parent_keys
-        ]
-        runnable = [node for node in parents if node.is_materializable and not node.is_partitioned]
-        return {*self.releases, *(key for node in runnable for key in node.execution_set_asset_keys)}
-
-
 def _definitions(pipeline: Pipeline) -> dg.Definitions:
     outline = pipeline.outline
 
     def job(kind: str, selection: dg.AssetSelection, description: str) -> Any:
-        # The engine's own workers use the cores, so our steps need no processes of their own.
-        executor = None if isinstance(selection, _WithUpstream) else dg.in_process_executor
+        # The engine's own workers use the cores, so only the user's steps need processes of their own.
+        executor = None if kind == "refresh" and pipeline.deps else dg.in_process_executor
         return dg.define_asset_job(
             outline.job(kind), selection, description=description, executor_def=executor
         )
 
-    refresh = job(
-        "refresh",
-        _WithUpstream(releases=outline.releases)
-        if pipeline.deps
-        else dg.AssetSelection.assets(*outline.releases),
-        REFRESH,
-    )
+    refreshed: dg.AssetSelection = dg.AssetSelection.assets(*outline.releases)
+    if pipeline.deps:  # with those that a schedule can run: here, and with no partition to choose
+        runnable = refreshed.upstream(1).materializable() & dg.AssetSelection.from_string('partitions:"none"')
+        refreshed |= runnable.required_multi_asset_neighbors()
+    refresh = job("refresh", refreshed, REFRESH)
     publish = job("publish", dg.AssetSelection.assets(outline.hub.key), "Publishes the release.")
     checks = dg.AssetSelection.checks_for_assets(*outline.releases)
     check = job("check", checks, "Runs the checks on the release as it is, and repairs nothing.")
@@ -194,7 +176,3 @@ def _faulty(label: str, message: str) -> dg.AssetsDefinition:
         raise dg.Failure(printable(f"{message} Then reload the definitions."), allow_retries=False)
 
     return faulty
-
-
-def definitions(recipes: Mapping[str, Path]) -> dg.Definitions:
-    return code_location(recipes.values())

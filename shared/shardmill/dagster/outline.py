@@ -8,17 +8,15 @@ from typing import Literal, Self
 import dagster as dg
 
 from shardmill.api.history import RecipeVersions
+from shardmill.api.session import Workspace
+from shardmill.api.steps import origin_of, shard_checks
 from shardmill.base.digests import digest
 from shardmill.base.display import nearest, plain
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Model
-from shardmill.building.context import Workspace
-from shardmill.layouts import LAYOUTS
 from shardmill.recipe.model import Recipe
-from shardmill.recipe.publish import shown_url
 from shardmill.recipe.source import SourceSpec
 from shardmill.release.findings import CHECKS
-from shardmill.sources.listing import describe_source
 
 Role = Literal["source", "held_out", "tokenizer", "lane", "shards", "release", "hub"]
 Deps = Mapping[str, Sequence[dg.AssetKey]]  # the user's assets, by the source or held-out text that they make
@@ -135,9 +133,7 @@ class _Nodes:
         return [key for name in names for key in self._deps.get(name, ())]
 
     def _source(self, role: Role, name: str, spec: SourceSpec) -> Node:
-        paths = [shown_url(path) if "://" in path and not spec.on_hub else path for path in spec.path]
-        origin = ", ".join(filter(None, [*(paths or [describe_source(spec)]), spec.config, spec.split]))
-        about = ". ".join(part.rstrip(".") for part in [origin, spec.license, spec.notice] if part)
+        about = ". ".join(part.rstrip(".") for part in [origin_of(spec), spec.license, spec.notice] if part)
         kind = "huggingface" if spec.on_hub else "file" if spec.path else "python"
         return self._node(
             role, name, self._upstream([name]), description=plain(about), kinds=[kind], observed=True
@@ -185,7 +181,7 @@ class _Nodes:
             description=f"The {spec.layout} shards, by index. Materialize {recipe.name}_{name} to build all.",
             kinds=["numpy"],
             version=self._versions.shards[name],
-            checks=LAYOUTS[spec.layout].shard_checks,
+            checks=shard_checks(spec.layout),
         )
 
     def _release(self, name: str) -> Node:

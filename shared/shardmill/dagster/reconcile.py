@@ -1,7 +1,14 @@
 """Brings a Dagster instance in step with a `View` of the disk. Every step ends with this, and the sensor runs it.
 
-Dagster shows an asset as stale unless its event has provenance tags, and a check as outdated unless it points at
-a materialization. Neither is public API, so all use of them is here, and the Dagster version is bounded.
+Dagster has no public call for what follows, so its version is bounded:
+
+- An event for another asset than the step's own is stale unless it has provenance tags (`data_version`).
+- A check's result is outdated unless it points at a materialization (`...TargetMaterializationData`).
+- An ordinary output would add a materialization, with one data version for all partitions (`outputs`).
+- A partition's check result needs a run to belong to (`RunlessLog`).
+- A run must load the definitions that the UI has, though the recipe was edited since (`as_loaded`).
+- Nothing public reads a run's selection and events, backfills, planned materializations, checks' results, or each
+  partition's latest event in a few queries.
 """
 
 import functools
@@ -92,13 +99,8 @@ class Reconciler:
     def _materialize(self, page: Page, provenance: dict[str, str], ahead: bool, own: bool) -> Iterator[Event]:
         key, latest = page.node.key, self._materialized(page.node).get(page.partition)
         known, wanted = _tags(latest), {**provenance, **_version_tags(page.version)}
-        if (
-            latest
-            and not ahead
-            and not own
-            and AHEAD_TAG in known
-            and latest.timestamp > self._view.disk.built
-        ):
+        is_newer = latest and AHEAD_TAG in known and latest.timestamp > self._view.disk.built
+        if is_newer and not (ahead or own):
             return
         # A shard's event moves the release's pointer, and changes nothing about the release.
         shards = self._view.outline.find("shards", page.node.name)
@@ -166,20 +168,16 @@ class Reconciler:
         infos = instance.event_log_storage.get_asset_check_partition_info(keys)
         known = {(info.check_key, info.partition_key): info for info in infos}
         self._records.pop(node.key, None)
-        records, advice = self._materialized(node), view.disk.repair(view.outline) if view.disk.faults else ""
+        records, advice = self._materialized(node), view.repair if view.disk.faults else ""
         for key in keys:
             wanted = {p: metadata.check_result(key, found, advice) for p, found in results.items()}
             due = []
             for partition, result in wanted.items():
                 info, record = known.get((key, partition)), records.get(partition)
                 whole = node.role == "shards" and partition is None  # it is about no one materialization
-                if not info or (
-                    info.latest_execution_status.value != ("SUCCEEDED" if result.passed else "FAILED")
-                    or not (
-                        whole
-                        or info.latest_target_materialization_storage_id == (record and record.storage_id)
-                    )
-                ):
+                status, target = "SUCCEEDED" if result.passed else "FAILED", record and record.storage_id
+                is_current = info and (whole or info.latest_target_materialization_storage_id == target)
+                if not (info and is_current and info.latest_execution_status.value == status):
                     due.append(partition)
             # An asset's badge shows its latest result, of any partition. So a failure and the whole go last.
             if None in wanted and (due or not self._is_latest(key, wanted[None])):
@@ -211,10 +209,9 @@ class Reconciler:
         if not (made := self._materialized(node).get(None)):
             return
         later = dg.AssetRecordsFilter(node.key, after_storage_id=made.storage_id)
-        status = self._view.disk.status(self._view.outline)
-        if _tags(_first(self._instance.fetch_observations(later, 1))).get(SHOWN_TAG, digest("")) != digest(
-            status
-        ):
+        status = self._view.status
+        shown = _tags(_first(self._instance.fetch_observations(later, 1))).get(SHOWN_TAG, digest(""))
+        if shown != digest(status):
             marks = {**_version_tags(_version(made) or UNKNOWN), SHOWN_TAG: digest(status)}
             yield dg.AssetObservation(node.key, metadata=metadata.status(status), tags=marks)
 
@@ -250,10 +247,7 @@ def _version(record: dg.EventLogRecord | None) -> str | None:
 
 
 def outputs(context: dg.AssetExecutionContext) -> Iterator[dg.Output]:
-    """Lets the steps downstream run, after a step has yielded its own events.
-
-    An ordinary output would add a materialization, with one data version for all of a run's partitions.
-    """
+    """Lets the steps downstream run, after a step has yielded its own events."""
     for name in sorted(context.op_execution_context.selected_output_names):
         yield dg.Output(None, name, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
 

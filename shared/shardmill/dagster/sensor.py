@@ -7,15 +7,15 @@ from typing import Any
 
 import dagster as dg
 
+from shardmill.api.session import Session
+from shardmill.api.status import Status, no_destination, published_digest
 from shardmill.base.digests import digest
 from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
-from shardmill.building.state import stamps_of
 from shardmill.dagster.outline import Outline
 from shardmill.dagster.reconcile import Reconciler, RunlessLog, backfilled
-from shardmill.dagster.steps import Busy, Pipeline, is_held, unless_busy
-from shardmill.dagster.view import Disk, View, hub_page
-from shardmill.recipe.model import Recipe
+from shardmill.dagster.steps import Busy, Pipeline, is_held, lock_file, unless_busy
+from shardmill.dagster.view import View, hub_page
 from shardmill.release.manifest import MANIFEST_FILE
 
 SENSOR_SECONDS = 10
@@ -55,8 +55,8 @@ def schedule_of(pipeline: Pipeline, job: Any) -> dg.ScheduleDefinition:
 
 
 def _is_building(pipeline: Pipeline) -> bool:
-    with contextlib.suppress(ShardmillError), pipeline.open() as (recipe, _):
-        return is_held(pipeline.lock_file(recipe, "building"))
+    with contextlib.suppress(ShardmillError), pipeline.open() as session:
+        return is_held(lock_file(session, "building"))
     return False
 
 
@@ -71,8 +71,8 @@ def sensor_of(pipeline: Pipeline, jobs: Sequence) -> dg.SensorDefinition:
     )
     def sensor(context: dg.SensorEvaluationContext) -> Decision:
         try:
-            with pipeline.open() as (recipe, _):
-                return _tick(pipeline, recipe, context)
+            with pipeline.open() as session:
+                return _tick(pipeline, session, context)
         except ShardmillError as error:
             return _skip(str(error))
         except (Busy, FileNotFoundError):  # a build is replacing the release
@@ -85,20 +85,25 @@ def _skip(reason: str) -> dg.SkipReason:
     return dg.SkipReason(printable(reason.replace("`", "")))
 
 
-def _tick(pipeline: Pipeline, recipe: Recipe, context: dg.SensorEvaluationContext) -> Decision:
-    from shardmill.tools.publish import published_digest
-
-    workspace, publishing = pipeline.workspace, is_held(pipeline.lock_file(recipe, "publishing"))
-    published = None if publishing else published_digest(recipe, workspace)
-    with unless_busy(pipeline.lock_file(recipe, "building")):
+def _tick(pipeline: Pipeline, session: Session, context: dg.SensorEvaluationContext) -> Decision:
+    recipe, workspace, publishing = (
+        session.recipe,
+        session.workspace,
+        is_held(lock_file(session, "publishing")),
+    )
+    published = None if publishing else published_digest(session)
+    with unless_busy(lock_file(session, "building")):
         if is_held(workspace.release_lock(recipe)):
             raise Busy
-        view = View(Outline.of(recipe, workspace, pipeline.deps), Disk.read(recipe, workspace))
+        view = View(Outline.of(recipe, workspace, pipeline.deps), Status.of(session))
         if delivered := bool(view.disk.released and view.disk.released.record.digest == published):
             entries = {"published to": ", ".join(recipe.publish.destinations)}
             view.ahead.append(hub_page(view.outline, str(published), time.time(), entries))
         _reconcile(view, context)
-    return _skip(BUSY) if publishing else _decide(pipeline, recipe, view.disk, delivered, context.instance)
+    if publishing:
+        return _skip(BUSY)
+    # Runs and messages name the jobs and assets that the UI has.
+    return _decide(session, View(pipeline.outline, view.disk), delivered, context.instance)
 
 
 def _reconcile(view: View, context: dg.SensorEvaluationContext) -> None:
@@ -109,7 +114,7 @@ def _reconcile(view: View, context: dg.SensorEvaluationContext) -> None:
         return  # its steps will report
     state = digest(
         [disk.released and disk.released.record.digest, disk.built, bool(disk.verdict), len(view.ahead)],
-        [disk.status(outline), list(map(str, disk.faults)), outline.model_dump()],
+        [view.status, list(map(str, disk.faults)), outline.model_dump()],
         [(run.storage_id, run.dagster_run.is_finished) for run in runs],
     )
     if state == context.cursor:
@@ -132,18 +137,14 @@ def _last_run(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.RunRecord | 
     return instance.get_run_record_by_id(planned.run_id) if planned else None
 
 
-def _decide(
-    pipeline: Pipeline, recipe: Recipe, disk: Disk, delivered: bool, instance: dg.DagsterInstance
-) -> Decision:
-    from shardmill.tools.publish import no_destination
-
-    outline, destinations = pipeline.outline, recipe.publish.destinations
+def _decide(session: Session, view: View, delivered: bool, instance: dg.DagsterInstance) -> Decision:
+    outline, disk, nowhere = view.outline, view.disk, no_destination(session)
     if not disk.released:
-        unbuilt = f"There is no release yet. Materialize {outline.built_by}."
-        return _skip(disk.held_back(outline) or (unbuilt if destinations else no_destination(recipe)))
+        return _skip(view.held_back or nowhere or f"There is no release yet. Materialize {outline.built_by}.")
     publishing, checking = (_runs(instance, outline.job(job)) for job in ("publish", "check"))
     if clicked := _last_run(instance, outline.hub.key):
-        publishing = sorted({run.storage_id: run for run in [*publishing, clicked]}.values(), key=_order)
+        runs = {run.storage_id: run for run in [*publishing, clicked]}
+        publishing = [runs[key] for key in sorted(runs, reverse=True)]
     if waited := next((run for run in publishing + checking if _may_be_alive(instance, run)), None):
         return _skip(
             f"Waiting for the run {waited.dagster_run.run_id[:8]}, which is under way. If it has crashed, this "
@@ -151,23 +152,22 @@ def _decide(
         )
     built = (disk.released.folder / MANIFEST_FILE).stat().st_mtime
     if not disk.verdict:  # no results for exactly these bytes
-        return _attempt(instance, outline.job("check"), checking, stamps_of(disk.released.folder), built)
-    if not destinations:
-        return _skip(no_destination(recipe))
-    if reason := disk.held_back(outline):
-        return _skip(f"Holding back: {reason}")
+        return _attempt(instance, outline.job("check"), checking, disk.stamps(), built)
+    if nowhere:
+        return _skip(nowhere)
+    if view.held_back:
+        return _skip(f"Holding back: {view.held_back}")
     if delivered:
-        refused = disk.refusal and f" {disk.status(outline)}"
-        return _skip(f"{' and '.join(destinations)} already has this release.{refused}")
+        places, refused = (
+            " and ".join(session.recipe.publish.destinations),
+            disk.refusal and f" {view.status}",
+        )
+        return _skip(f"{places} already has this release.{refused}")
     return _attempt(instance, outline.job("publish"), publishing, disk.verdict.digest, built)
 
 
 def _runs(instance: dg.DagsterInstance, job: str) -> list[dg.RunRecord]:
     return list(instance.get_run_records(dg.RunsFilter(job_name=job), limit=12))
-
-
-def _order(run: dg.RunRecord) -> int:
-    return -run.storage_id
 
 
 def _may_be_alive(instance: dg.DagsterInstance, run: dg.RunRecord, patience: float = SILENT_SECONDS) -> bool:

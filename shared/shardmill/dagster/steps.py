@@ -5,21 +5,21 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import dagster as dg
 from pydantic import Field
 
-from shardmill.api.recipes import OpenRecipe, RecipeLike, open_recipe
+from shardmill.api.recipes import RecipeLike
+from shardmill.api.session import Session, Workspace, open_session
 from shardmill.base.disk import locked
 from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
-from shardmill.building.context import Settings, Workspace
 from shardmill.dagster.outline import Deps, Node, Outline
-from shardmill.recipe.model import Recipe
 
 LOG_SECONDS = 4
 Activity = Literal["building", "publishing"]
@@ -37,13 +37,16 @@ class Compute(dg.ConfigurableResource):
     locked: bool = Field(False, description="Use exactly the inputs in the release's lock.")
     allow_shrink: bool = Field(False, description="Go on though a lane or a held-out text lost over a tenth.")
 
-    def settings(self, workspace: Workspace) -> Settings:
+    def settings(self) -> dict[str, Any]:
         workers = os.environ.get("SHARDMILL_WORKERS") or "0"
         if not workers.isdecimal():
             raise ShardmillError(f"SHARDMILL_WORKERS must be a whole number, not {workers!r}.")
-        scheduler = self.scheduler or os.environ.get("SHARDMILL_SCHEDULER")
-        count = self.workers or int(workers) or None
-        return Settings(workspace, count, scheduler, self.locked, allow_shrink=self.allow_shrink)
+        return {
+            "workers": self.workers or int(workers) or None,
+            "scheduler": self.scheduler or os.environ.get("SHARDMILL_SCHEDULER"),
+            "locked": self.locked,
+            "allow_shrink": self.allow_shrink,
+        }
 
 
 class Busy(Exception):
@@ -59,15 +62,16 @@ class Pipeline:
     deps: Deps
     outline: Outline  # as the UI has it, which an edit does not change until a reload
 
-    def open(self) -> contextlib.AbstractContextManager[OpenRecipe]:
-        return open_recipe(self.source, self.workspace.folder)
-
-    def lock_file(self, recipe: Recipe, activity: Activity) -> Path:
-        """A step holds it until it has reported. Unlike a run's status, it does not outlive a crash."""
-        return self.workspace.home / f"{self.workspace.work(recipe).name}.{activity}"
+    def open(self, progress: Progress | None = None, **settings: Any) -> AbstractContextManager[Session]:
+        return open_session(self.source, self.workspace.folder, progress or Progress(), **settings)
 
 
-def unless_busy(lock: Path) -> contextlib.AbstractContextManager[None]:
+def lock_file(session: Session, activity: Activity) -> Path:
+    """A step holds it until it has reported. Unlike a run's status, it does not outlive a crash."""
+    return session.workspace.home / f"{session.workspace.work(session.recipe).name}.{activity}"
+
+
+def unless_busy(lock: Path) -> AbstractContextManager[None]:
     def refuse() -> None:
         raise Busy
 
@@ -85,21 +89,19 @@ def is_held(lock: Path) -> bool:
 @dataclass(frozen=True)
 class Step:
     context: dg.AssetExecutionContext
-    opened: OpenRecipe
+    session: Session
     outline: Outline  # of the recipe as it is now
     node: Node
-    settings: Settings
-    progress: Progress
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.opened.recipe
+    def say(self, text: str) -> None:
+        self.session.progress.say(text)
 
 
 @contextlib.contextmanager
 def open_step(pipeline: Pipeline, node: Node, context: dg.AssetExecutionContext) -> Iterator[Step]:
-    with as_failure(), pipeline.open() as opened, contextlib.closing(LoggedProgress(context.log)) as progress:
-        outline = Outline.of(opened.recipe, pipeline.workspace, pipeline.deps)
+    progress = LoggedProgress(context.log)
+    with as_failure(), pipeline.open(progress, **context.resources.shardmill.settings()) as session:
+        outline = Outline.of(session.recipe, session.workspace, pipeline.deps)
         now = outline.find(node.role, node.name)
         if not now or now.asset != node.asset:
             raise ShardmillError(f"The recipe no longer has `{node.asset}`. Reload the definitions.")
@@ -107,10 +109,9 @@ def open_step(pipeline: Pipeline, node: Node, context: dg.AssetExecutionContext)
             progress.say(
                 "Note: the recipe was edited, and this run follows the edit. Reload the definitions."
             )
-        settings = context.resources.shardmill.settings(pipeline.workspace)
-        lock = pipeline.lock_file(opened.recipe, "publishing" if node.role == "hub" else "building")
+        lock = lock_file(session, "publishing" if node.role == "hub" else "building")
         with locked(lock, waiting=lambda: progress.stage(f"Waiting for another step of `{outline.name}`")):
-            yield Step(context, opened, outline, now, settings, progress)
+            yield Step(context, session, outline, now)
 
 
 @contextlib.contextmanager

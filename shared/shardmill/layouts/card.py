@@ -1,37 +1,52 @@
-"""The dataset card, and a set's table by lane. Every figure comes from the index."""
+"""The dataset card, for someone who has never used Shardmill. Every figure comes from the report."""
 
 import hashlib
 
 import yaml
 
-from shardmill.base.display import plain, reasons, table
+from shardmill.base.display import bullets, plain, reason_bullets, table
 from shardmill.layouts import layout_of
-from shardmill.release.index import Index, SetRecord
+from shardmill.layouts.report import Report, SetFigures, flagged, left_out
+from shardmill.release.index import Index
 
 SAMPLE = (
     "**This is a sample.** It shows the formats on a little made-up data, and is of no use for training. "
-    "Set `SHARDMILL_PROFILE=full` to build the same assets from the real upstreams, or write a recipe for "
-    "your own files."
+    "`SHARDMILL_PROFILE=full` builds it from the real sources."
 )
+# Each is explained once, and only if a table of the card has it.
+COLUMNS = {
+    "lane": "documents that come from the same sources and were prepared in the same way",
+    "records": "the lines, rows or files that were read from those sources",
+    "documents": "the texts or conversations that were kept",
+    "trained": "the tokens that the loss is computed on. In a conversation, those are the replies",
+    "validation": "the tokens that are kept apart from training",
+    "weight": "the share of training that the lane is meant to have",
+    "share": "the lane's share of the training data",
+    "epochs": "how often training goes through the lane",
+}
 SHORT = 200  # characters of a sentence on a set's figures, which is repeated where it applies
 
 
 def card(index: Index) -> str:
+    report = Report(index)
     sections = [
         _metadata(index),
         f"# {plain(index.name)}",
         f"> {SAMPLE}" if index.sample else "",
-        f"> **This is a rehearsal**, at {index.scale:g} of the recipe's size." if index.scale != 1 else "",
-        *(f"> **Warning.** {plain(notice)}" for notice in index.notices()),
+        f"> **{report.scale}**" if report.scale else "",
+        *(f"> **Note.** {plain(notice)}" for notice in report.notices()),
         *(plain(paragraph) for paragraph in index.description.split("\n\n")),
-        _overview(index),
-        *_sets(index),
-        *_sources(index),
+        _overview(report),
+        *_sets(report),
+        "## Sources",
+        "Each lane stays under the licence of its sources.",
+        table(*report.sources()),
         *_held_out(index),
+        *_section("## Notes from the build", bullets(report.notes())),
         "## Verifying",
         "`sha256sum -c MANIFEST.sha256` confirms the files. `shardmill verify .` also recounts the tokens, "
-        "shares and masks, and `shardmill fetch <repo or URL>` downloads a published release and does both. "
-        "`shardmill.json` lists every shard, and `shardmill.lock` pins the inputs.",
+        "shares and masks, and `shardmill fetch <repo or URL>` downloads this dataset and does both. "
+        "`shardmill.json` lists every shard, and `shardmill.lock` the files that they were made from.",
     ]
     text = "\n\n".join(filter(None, sections)) + "\n\n"
     return text + _last_line(text.encode())
@@ -55,74 +70,54 @@ def _metadata(index: Index) -> str:
     return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
 
 
-def _overview(index: Index) -> str:
-    tokenizer = index.tokenizer
-    commit = f" at commit {plain(tokenizer.revision)}" if tokenizer.revision else ""
-    special = ", ".join(f"{plain(name.upper())} {number}" for name, number in tokenizer.special.items())
+def _section(heading: str, text: str) -> list[str]:
+    return [heading, text] if text else []
+
+
+def _overview(report: Report) -> str:
+    first = next(iter(report.sets))
     return (
-        f"Pre-tokenized training shards, built by Shardmill. The tokenizer ({plain(tokenizer.name)}{commit}) is "
-        f"in `tokenizer/`. Every id is below {tokenizer.vocab_size:,}. Special ids: {special or 'none'}."
+        "Token ids for training a language model, made with Shardmill. Each set below is one dataset to train "
+        "on, and is stored in parts called shards. Read them with numpy alone, as in the examples, or in "
+        f'batches with `shardmill.open_set("<folder or URL>", "{first}").batches(8)`.\n\n'
+        f"The tokenizer is in `tokenizer/`: {plain(report.tokenizer)}."
     )
 
 
-def _sets(index: Index) -> list[str]:
-    """A layout's format is explained once, in the first set that has it."""
-    sections, first = list[str](), dict[str, str]()
-    for name, record in index.sets.items():
-        described = layout_of(record).describe(index, record)
+def _sets(report: Report) -> list[str]:
+    """A column, and a layout's format, are explained in the first set that has them."""
+    sections, first, columns = list[str](), dict[str, str](), dict(COLUMNS)
+    for name, record in report.index.sets.items():
+        figures, described = report.sets[name], layout_of(record).describe(report.index, record)
         explained = [text for text in described if len(text) > SHORT and not text.startswith("|")]
         homes = dict.fromkeys(first[text] for text in explained if first.setdefault(text, name) != name)
+        kept = figures.kept()
+        new = [title for title in kept.header if title in columns]
         sections += [
-            f"## {plain(name)}",
-            *(text for text in described if first.get(text, name) == name),
+            f"## Set {plain(name)}",
+            f"{figures.headline}.",
+            table(*kept),
+            "\n".join(f"- **{title.capitalize()}**: {columns.pop(title)}." for title in new),
+            *_special_lanes(figures),
+            *_section("### Left out", reason_bullets(left_out(figures.lanes))),
+            *_section("### Kept, but worth a look", reason_bullets(flagged(figures.lanes))),
+            "### Files",
             *(f"Its files have the same format as those of {plain(home)}, above." for home in homes),
-            *_accounts(record),
+            *(text for text in described if first.get(text, name) == name),
         ]
     return sections
 
 
-def _accounts(record: SetRecord) -> list[str]:
-    accounts = [
-        (name, a.records, a.repeated, a.documents, reasons(a.dropped), reasons(a.cut), reasons(a.flagged))
-        for name, lane in record.lanes.items()
-        for a in [lane.account]
+def _special_lanes(figures: SetFigures) -> list[str]:
+    lanes = figures.lanes.items()
+    said = [
+        f"{plain(name)} is withheld: it is counted here, but its files are not published. {plain(lane.withheld)}"
+        for name, lane in lanes
+        if lane.withheld
     ]
-    header = [
-        "Lane",
-        "Records read",
-        "Repeats",
-        "Documents kept",
-        "Documents dropped",
-        "Tokens cut",
-        "Flagged",
-    ]
-    shown = [at for at in range(len(header)) if any(row[at] for row in accounts)]
-    withheld = [
-        (name, lane.account.written, lane.withheld) for name, lane in record.lanes.items() if lane.withheld
-    ]
-    return [
-        "### Kept and dropped",
-        table([header[at] for at in shown], [[row[at] for at in shown] for row in accounts]),
-        "### Withheld lanes" if withheld else "",
-        "These lanes were built and counted. Their files are never published." if withheld else "",
-        table(["Lane", "Tokens", "Reason"], withheld) if withheld else "",
-    ]
-
-
-def _sources(index: Index) -> list[str]:
-    rows = []
-    for name, source in index.sources.items():
-        lanes = {lane: None for s in index.sets.values() for lane, r in s.lanes.items() if name in r.sources}
-        origin = ", ".join(filter(None, [source.origin, source.config, source.split]))
-        commits = " ".join(revision[:12] for revision in source.revisions)
-        rows.append((name, ", ".join(lanes), origin, commits, source.files, source.license or "not stated"))
-    header = ["Source", "Lanes", "From", "Commits", "Files", "Terms"]
-    return [
-        "## Sources",
-        "Each lane stays under the terms of its sources.",
-        table(header, rows),
-        *map(plain, index.notes_on()),
-    ]
+    if any(lane.link for _, lane in lanes):
+        said.append("A lane marked = has the same tokens as the lane that it names.")
+    return said
 
 
 def _held_out(index: Index) -> list[str]:
@@ -132,38 +127,14 @@ def _held_out(index: Index) -> list[str]:
             held.origin,
             held.texts,
             held.words,
-            "dropped" if held.action == "drop" else "kept and counted",
+            "left out" if held.action == "drop" else "kept and counted",
         )
         for name, held in index.held_out.items()
     ]
-    header = ["Name", "From", "Texts", "Shared run of words", "Matching documents are"]
-    return ["## Held-out texts", table(header, rows)] if rows else []
-
-
-HEADER = ("lane", "documents", "tokens", "trained", "requested", "achieved", "epochs", "dropped", "notes")
-
-
-def lane_rows(record: SetRecord) -> list[tuple[object, ...]]:
-    totals, shares = record.totals(), layout_of(record).shares(record)
-    rows: list[tuple[object, ...]] = []
-    for name, lane in record.lanes.items():
-        account, share = lane.account, shares.get(name, {})
-        notes = [
-            f"link to {lane.link}" if lane.link else "",
-            "withheld" if lane.withheld else "",
-            f"tokens cut: {reasons(account.cut)}" if account.cut else "",
-            f"flagged: {reasons(account.flagged)}" if account.flagged else "",
-        ]
-        rows.append(
-            (
-                name,
-                account.documents,
-                account.written,
-                "" if lane.absent else totals[name].trained_tokens,
-                *(f"{share[key]:.2%}" if key in share else "" for key in ("requested", "achieved")),
-                f"{share['epochs']:,.2f}" if "epochs" in share else "",
-                reasons(lane.funnel.by_filter(account.dropped)),
-                "; ".join(filter(None, notes)),
-            )
-        )
-    return rows
+    if not rows:
+        return []
+    return [
+        "## Held-out texts",
+        "The documents were searched for these texts, such as a benchmark's, so that a model is not trained on them.",
+        table(["name", "from", "texts", "words in a row that match", "matching documents are"], rows),
+    ]

@@ -1,19 +1,23 @@
 """What the checks find."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from shardmill.base.display import listed
+
+FAULTS_SHOWN = 3
 Check = Literal[
     "token_counts", "mixture_shares", "mask_validity", "hash_integrity", "exclusions", "source_fidelity"
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
 DESCRIPTIONS = {
-    "token_counts": "Files, manifests and the lanes' accounts agree, and every id is inside the vocabulary.",
+    "token_counts": "The files hold the stated counts, and only ids of the vocabulary.",
     "mixture_shares": "Every lane is there, in the share that the recipe asks for.",
-    "mask_validity": "Masks and padding are well formed, every conversation trains a reply, and no header is trained.",
-    "hash_integrity": "Every file has the hash that MANIFEST.sha256 lists, and every shard its fingerprint.",
-    "exclusions": "No validation copy, held-out text, removed record or forbidden duplicate is trained on.",
-    "source_fidelity": "Sampled documents decode to their source records, and only their replies are trained.",
+    "mask_validity": "Every conversation trains a reply, and no header or padding.",
+    "hash_integrity": "Every file has the hash that MANIFEST.sha256 lists.",
+    "exclusions": "No validation, held-out, removed or duplicate text is trained on.",
+    "source_fidelity": "Sampled documents decode to the records that they came from.",
 }
 
 
@@ -37,6 +41,16 @@ class Finding:
 
     def at(self, shard: int) -> "Finding":
         return replace(self, shard=shard)
+
+
+def faults_text(findings: Iterable[Finding]) -> str:
+    """One fault often fails several checks, and one file several ways. Each file is named once."""
+    by_file: dict[str, list[Finding]] = {}
+    for finding in findings:
+        if not finding.is_note:
+            by_file.setdefault(finding.file, []).append(finding)
+    lines = [f"{same[0]} [{', '.join(dict.fromkeys(f.check for f in same))}]" for same in by_file.values()]
+    return listed(lines, FAULTS_SHOWN)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from shardmill.base.digests import file_sha256
@@ -46,7 +47,8 @@ class ReleaseDiff:
     new_bytes: int  # of the files that were added or changed
 
 
-def compare(old: OpenRelease, new: OpenRelease) -> ReleaseDiff:
+def compare(old_folder: Path, new_folder: Path) -> ReleaseDiff:
+    old, new = OpenRelease(old_folder), OpenRelease(new_folder)
     files = _members(_hashes(old), _hashes(new))
     written = [new.folder / name for name in files.added + files.changed]
     return ReleaseDiff(

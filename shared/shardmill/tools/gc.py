@@ -29,6 +29,7 @@ from shardmill.building.kept import (
     unlisted,
 )
 from shardmill.building.state import GC_ROOTS_FILE, GcRoots, current_check, record_check
+from shardmill.lanes.job import SHARED_DIGITS
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
@@ -215,16 +216,18 @@ def _checked(store: Store, live: _Live) -> Iterator[tuple[str, Path | _Packed, b
     """
     blobs = set(live.keys)
     for path in _stored(store, "notes"):
-        note = store.note(path.name) if isinstance(path, _Packed) or path.is_file() else None
+        note = store.memo(path.name) if isinstance(path, _Packed) or path.is_file() else None
         keys = set(_KEY.findall(orjson.dumps(note).decode()))
         if needed := live.wants_note(note, keys):
             blobs |= keys
         yield "notes", path, needed
     for kind, names in (("blobs", blobs), ("pieces", live.pieces)):
         yield from ((kind, path, path.name in names) for path in _stored(store, kind))
+    # What the filters measured is shared by all thresholds, under the first digits of a piece's key.
+    owners = live.pieces | {key[:SHARED_DIGITS] for key in live.pieces}
     for kind in ("samples", "derived", "plans"):
         for path in _stored(store, kind):
-            yield "notes", path, path.name.partition(".")[0] in live.pieces
+            yield "notes", path, path.name.partition(".")[0] in owners
     loaders = {origin.replace(":", ".") for origin in live.origins}
     for path in _entries(store.root / "downloads", 1):
         if path == store.root / _HUB:

@@ -12,7 +12,7 @@ import pytest
 
 from shardmill.base.errors import ShardmillError
 from shardmill.layouts.assembly import assemble_public
-from shardmill.tools.inspect import figures as lengths
+from shardmill.tools.inspect import lengths
 from tests.support import BIN, chats, texts
 
 HOSTILE = (

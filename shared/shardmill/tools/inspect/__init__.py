@@ -59,12 +59,7 @@ class OpenRelease:
 
     def blocks(self, record: SetRecord, shard: ShardRecord) -> Iterator[Block]:
         with refusing_damage():
-            for block in layout_of(record).read(self.folder, shard):
-                if len(block.spans) and (
-                    block.stops.max() > len(block.ids) or block.spans["lane"].max() >= len(shard.lanes)
-                ):
-                    raise Unreadable(shard.files["documents"], "does not fit its shard")
-                yield block
+            yield from layout_of(record).read(self.folder, shard)
 
 
 def shards_of(record: SetRecord, lane: str | None, index: int | None = None) -> list[ShardRecord]:

@@ -8,8 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardmill.base.display import printable
-from shardmill.tools.inspect.figures import SetFigures
+from shardmill.base.display import Table, in_words, printable
+from shardmill.layouts.report import SetFigures
+from shardmill.release.findings import shard_name
+from shardmill.tools.inspect.inspection import SetInspection
+from shardmill.tools.inspect.lengths import Lengths
 
 LABEL_LENGTH = 46
 LONGEST_BAR = 0.55  # the rest is for its figure
@@ -33,6 +36,15 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
 
 def _escaped(value: object) -> str:
     return html.escape(printable(f"{value:.1f}" if isinstance(value, float) else str(value)))
+
+
+def html_table(table: Table) -> Markup:
+    styles = ["number" if right else "words" for right in table.numeric()]
+    lines = [[tag("th", title, css=css) for title, css in zip(table.header, styles, strict=True)]]
+    for row in table.cells():
+        cells = zip(row, table.header, styles, strict=True)
+        lines.append([tag("td", cell, css=css, data_column=title) for cell, title, css in cells])
+    return tag("div", tag("table", *(tag("tr", *line) for line in lines)), css="table wide")
 
 
 def picture(title: str, height: float, parts: Sequence[Markup], css: str = "") -> Markup:
@@ -64,8 +76,9 @@ class Bar(NamedTuple):
     css: str = "main"
 
 
-def charts_of(figures: SetFigures) -> list[Markup]:
-    return [chart(figures) for chart in (_shares, _epochs, _lengths, _drops, _fill)]
+def charts_of(found: SetInspection) -> list[Markup]:
+    figures = found.figures
+    return [_shares(figures), _epochs(figures), _lengths(found.lengths), _drops(figures), _fill(found)]
 
 
 def figure(title: str, note: str, body: Markup, key: Sequence[tuple[str, str]] = ()) -> Markup:
@@ -109,14 +122,14 @@ def _shares(figures: SetFigures) -> Markup:
         if not asked
         else "The share that the recipe asks for, against the share in the shards."
         if mixed
-        else "The trainer draws lanes by the requested weights, whatever share of the tokens is stored."
+        else "The trainer draws lanes by their weights, whatever share of the tokens is stored."
     )
-    key = [("pale", "requested")] * asked + [("main", "achieved" if mixed else "stored")]
+    key = [("pale", "weight")] * asked + [("main", "share" if mixed else "stored")]
     return figure(title, note, _bars(title, rows, "There are no lanes."), key)
 
 
-def _lengths(figures: SetFigures) -> Markup:
-    title, lanes = "Lengths", {name: lane.lengths for name, lane in figures.lanes.items() if lane.lengths}
+def _lengths(lanes: dict[str, Lengths]) -> Markup:
+    title = "Lengths"
     note = "Documents by their tokens, on a log scale. The dashed line and the number are the median."
     if not lanes:
         return figure(title, note, tag("p", "There are no documents here.", css="nothing"))
@@ -153,8 +166,8 @@ def _lengths(figures: SetFigures) -> Markup:
     return figure(title, note + sampled, picture(title, bottom + 22, parts))
 
 
-def _fill(figures: SetFigures) -> Markup:
-    title, shards, top, height = "Fill", figures.shards, 8, 130
+def _fill(found: SetInspection) -> Markup:
+    title, shards, top, height = "Shards", found.shards, 8, 130
     each = math.ceil(len(shards) / COLUMNS) or 1
     groups = [shards[at : at + each] for at in range(0, len(shards), each)]
     width, parts = 1 / max(len(groups), 12), []
@@ -166,7 +179,7 @@ def _fill(figures: SetFigures) -> Markup:
             sum(getattr(s, key) for s in group) for key in ("slots", "tokens", "trained_tokens")
         )
         name = (
-            f"Shard {group[0].index} ({group[0].file}, {group[0].split})"
+            f"Shard {shard_name(group[0].index)} ({group[0].file}, {group[0].split})"
             + f" and {len(group) - 1} more" * (each > 1)
         )
         x, y = number * width, float(top + height)
@@ -178,14 +191,14 @@ def _fill(figures: SetFigures) -> Markup:
             y -= (size := height * count / (slots or 1))
             parts.append(box(x + width * 0.06, y, width * 0.88, size, css, f"{name}: {count:,} {what}"))
         if number % math.ceil(len(groups) / TICKS) == 0:
-            parts.append(text(x + width / 2, top + height + 16, str(group[0].index), "middle"))
-    note = f"Each shard's slots, by its index. {figures.fill:.2%} hold tokens."
+            parts.append(text(x + width / 2, top + height + 16, shard_name(group[0].index), "middle"))
+    note = f"What each shard holds. They are {found.fill:.2%} full."
     key = [("main", "trained"), ("pale", "not trained"), ("loss", "padding")]
     return figure(title, note, picture(title, top + height + 22, parts, "with-axis"), key)
 
 
 def _drops(figures: SetFigures) -> Markup:
-    title, rows = "Drops", list[tuple[str, list[Bar]]]()
+    title, rows = "Left out", list[tuple[str, list[Bar]]]()
     for name, lane in figures.lanes.items():
         losses = [
             (lane.dropped, lane.documents, "", "loss"),
@@ -197,15 +210,10 @@ def _drops(figures: SetFigures) -> Markup:
         for counts, kept, unit, css in losses:
             for reason, count in counts.items():
                 share = count / (kept + sum(counts.values()) or 1)
-                rows.append(
-                    (
-                        reason.replace("_", " "),
-                        [Bar(share, f"{count:,}{unit} ({share:.1%})", css)],
-                    )
-                )
+                rows.append((in_words(reason), [Bar(share, f"{count:,}{unit} ({share:.1%})", css)]))
     key = [("loss", "documents dropped"), ("pale", "tokens cut")] if rows else []
     return figure(
-        title, "By lane and reason, as a share of the lane.", _bars(title, rows, "Nothing was dropped."), key
+        title, "By lane and reason, as a share of the lane.", _bars(title, rows, "Nothing was left out."), key
     )
 
 

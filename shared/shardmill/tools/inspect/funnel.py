@@ -14,13 +14,15 @@ import numpy as np
 import orjson
 
 from shardmill.base.digests import stamp
+from shardmill.base.display import Table, in_words
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.base.reasons import REASONS, meaning
 from shardmill.base.store import Store
 from shardmill.building.context import Workspace
 from shardmill.filters.redaction import redacted
 from shardmill.lanes.funnel import DroppedExample, Histogram, Place
 from shardmill.lanes.records import value_at
-from shardmill.lanes.screening import NEAR, NEAR_REMOVED, NEAR_VALIDATION, REMOVED, origin_key
+from shardmill.lanes.screening import origin_key
 from shardmill.recipe.source import Reading
 from shardmill.release.index import INDEX_FILE, LaneRecord
 from shardmill.sources.files import LocalFile
@@ -29,13 +31,6 @@ from shardmill.sources.pinning import Extent
 from shardmill.tools.inspect import OpenRelease
 
 CHARACTERS = 240
-FUNNEL_HEADER = ("reason", "dropped", "left", "share")
-# The reasons that come after a lane's filters and held-out texts, in order. Any others come from reading.
-LATER = (
-    *("duplicate", NEAR, NEAR_REMOVED, "over_cap", "already_in_set"),
-    *("validation_copy", "validation_of_other_set", NEAR_VALIDATION),
-    *("longer_than_row", "single_token", "partial_row", "short_row", "not_needed"),
-)
 
 
 @dataclass(frozen=True)
@@ -60,10 +55,19 @@ class Scores:
     examples: list[Example]  # the nearest on either side of each bound, from the lowest score up
 
 
-def funnel_rows(steps: list[Step]) -> list[tuple[str, int | str, int, str]]:
+def funnel_table(steps: list[Step]) -> Table:
     read = steps[0].left + steps[0].dropped
-    rows = [(step.reason, step.dropped, step.left, f"{step.left / read:.1%}") for step in steps]
-    return [("records read", "", read, "100.0%"), *rows]
+    rows = [(in_words(step.reason), step.dropped, step.left, f"{step.left / read:.1%}") for step in steps]
+    return Table(["reason", "left out", "remain", "share"], [("records read", "", read, "100.0%"), *rows])
+
+
+def _place_among_rules(reason: str, lane: LaneRecord) -> tuple[int, int]:
+    """`REASONS` are in the order of the rules. An unknown reason comes first."""
+    meanings, filters = [None, *map(meaning, REASONS)], list(lane.funnel.filters)
+    if reason in filters:
+        return meanings.index(meaning("<filter>_<rule>")), filters.index(reason)
+    is_broken = reason == "short_row" and reason not in lane.account.cut  # a table's row, and not a shard's
+    return meanings.index(meaning("long_row" if is_broken else reason)), 0
 
 
 def measured(value: float | None, limit: float | None, label: str | None, twin: str | None) -> str:
@@ -94,10 +98,8 @@ class Funnels:
         self._records: dict[tuple[int, int], dict[int, str]] = {}
 
     def of(self, lane: LaneRecord) -> list[Step]:
-        account, held_out = lane.account, (f"held_out_{name}" for name in self._release.index.held_out)
-        order = {reason: at for at, reason in enumerate([REMOVED, *lane.funnel.filters, *held_out, *LATER])}
-        steps, left = [], account.records
-        for reason in sorted(account.dropped, key=lambda reason: order.get(reason, -1)):
+        account, steps, left = lane.account, [], lane.account.records
+        for reason in sorted(account.dropped, key=lambda reason: _place_among_rules(reason, lane)):
             left -= account.dropped[reason]
             own = [each for each in lane.funnel.examples if each.reason == reason][: self._examples]
             examples = [self._example(each, lane) for each in own]
@@ -147,7 +149,7 @@ class Funnels:
     def _read(self, file_id: int, number: int) -> Iterator[tuple[int, str]]:
         """Nothing, unless the file is as the build found it."""
         (source, pin), store = self._release.lock.files[file_id], self._store()
-        origin = store.note(origin_key(self._release.index.name, source, file_id, pin.pieces[0].digest))
+        origin = store.memo(origin_key(self._release.index.name, source, file_id, pin.pieces[0].digest))
         if not origin:
             return
         path, used = Path(os.fsdecode(origin["path"].encode("latin-1"))), origin["used"]
@@ -179,7 +181,7 @@ def _passes(score: float | None, histogram: Histogram) -> bool:
 
 def _shown(record: Any, field: str | None, redact: Collection[str]) -> str:
     if isinstance(record, Rejected):
-        record = f"({record.detail or record.reason.replace('_', ' ')})"
+        record = f"({record.detail or in_words(record.reason)})"
     record = redacted(record, redact)
     text = record if isinstance(record, str) else value_at(record, field or "text")
     if isinstance(text, str):

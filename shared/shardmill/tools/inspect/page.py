@@ -1,14 +1,13 @@
 """One self-contained page about a release. It has no script, and its policy forbids loading anything."""
 
-import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shardmill.layouts.card import HEADER, lane_rows
-from shardmill.release.index import Index
-from shardmill.tools.inspect.charts import Markup, charts_of, tag
-from shardmill.tools.inspect.figures import COMPRESSION_HEADER, SetFigures
-from shardmill.tools.inspect.funnel import FUNNEL_HEADER, Example, Scores, Step, funnel_rows
+from shardmill.base.disk import write_whole
+from shardmill.base.display import in_words
+from shardmill.base.errors import ShardmillError
+from shardmill.tools.inspect.charts import Markup, charts_of, html_table, tag
+from shardmill.tools.inspect.funnel import Example, Scores, Step, funnel_table
+from shardmill.tools.inspect.inspection import Inspection, SetInspection
 from shardmill.tools.inspect.samples import Passage, Sample, gap
 from shardmill.tools.inspect.scores import chart
 
@@ -18,114 +17,94 @@ HEAD = """\
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-SOURCE_HEADER = ("source", "origin", "files", "formats", "revision", "licence")
 
 
-def page(
-    index: Index,
-    figures: dict[str, SetFigures],
-    samples: dict[str, list[Sample]],
-    funnels: dict[str, dict[str, list[Step]]] | None = None,
-    scores: dict[str, dict[str, list[Scores]]] | None = None,
-) -> str:
-    """A page gets passed on, so it leaves out the samples of withheld lanes."""
+def write_page(found: Inspection, release: Path, path: Path) -> None:
+    if path.resolve().is_relative_to(release.resolve()):
+        raise ShardmillError(
+            "A page inside the release would fail its checks. Give --html a path outside it."
+        )
+    try:
+        if path.exists() and not _is_page(path):
+            raise ShardmillError(
+                f"{path} is there already, and is not a page that `inspect` wrote. Give --html another name."
+            )
+        write_whole(path, [_page(found).encode()])
+    except OSError as error:
+        raise ShardmillError(f"{path.name} cannot be written: {error.strerror}.") from None
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(HEAD)) in (b"", HEAD.encode())
+
+
+def _page(found: Inspection) -> str:
+    report, index = found.report, found.report.index
+    about = [
+        index.description,
+        f"Tokenizer: {report.tokenizer}.",
+        "This is a sample." * index.sample,
+        report.scale,
+    ]
     parts = [
         HEAD,
         tag("title", f"{index.name} · Shardmill"),
         tag("style", Markup(Path(__file__).with_suffix(".css").read_text())),
         tag("h1", index.name),
-        *[tag("p", index.description)] * bool(index.description),
-        tag("p", headline(index)),
-        *(tag("p", notice, css="notice") for notice in index.notices()),
-        *(tag("p", f"Note: {note}") for note in index.notes_on()),
-        *(
-            _set(
-                index,
-                name,
-                figures[name],
-                samples[name],
-                (funnels or {}).get(name, {}),
-                (scores or {}).get(name, {}),
-            )
-            for name in figures
-        ),
+        *(tag("p", text) for text in about if text),
+        *(tag("p", notice, css="notice") for notice in report.notices()),
+        *map(_set, found.sets.values()),
         tag("h2", "Sources"),
-        _table(SOURCE_HEADER, source_rows(index)),
+        html_table(report.sources()),
+        *(tag("p", f"Note: {note}") for note in report.notes()),
         "</html>\n",
     ]
     return "\n".join(parts)
 
 
-def headline(index: Index) -> str:
-    scale = f" A rehearsal at scale {index.scale:g}." if index.scale != 1 else ""
-    tokenizer = (
-        f"Tokenized by “{index.tokenizer.name}” ({index.tokenizer.vocab_size:,} ids). Seed {index.seed}."
-    )
-    return tokenizer + " A sample." * index.sample + scale
-
-
-def source_rows(index: Index) -> list[tuple[object, ...]]:
-    return [
-        (
-            name,
-            " ".join(filter(None, [source.origin, source.config, source.split])),
-            source.files,
-            ", ".join(source.formats),
-            ", ".join(revision[:10] for revision in source.revisions),
-            source.license or "",
-        )
-        for name, source in index.sources.items()
-    ]
-
-
-def _set(
-    index: Index,
-    name: str,
-    figures: SetFigures,
-    samples: list[Sample],
-    funnels: dict[str, list[Step]],
-    scores: dict[str, list[Scores]],
-) -> Markup:
+def _set(found: SetInspection) -> Markup:
+    """A page gets passed on, so it leaves out the samples of withheld lanes."""
+    figures = found.figures
     totals = {
-        "tokens": f"{figures.tokens:,}",
-        "trained": f"{figures.trained_tokens / (figures.tokens or 1):.1%}",
-        "documents": f"{sum(shard.documents for shard in figures.shards):,}",
-        "shards": f"{len(figures.shards):,}",
-        "fill": f"{figures.fill:.2%}",
+        "documents": figures.total("documents"),
+        "tokens": figures.total("tokens"),
+        "trained tokens": figures.total("trained_tokens"),
+        "shards": figures.shards,
     }
-    shown = [_sample(sample) for sample in samples if not figures.lanes[sample.lane].withheld]
+    tables = (*figures.tables(), found.sizes())
+    shown = [_sample(sample) for sample in found.samples if not figures.lanes[sample.lane].withheld]
     legend = tag("p", tag("mark", "Trained tokens"), " are highlighted and underlined, and ↵ is a line feed.")
     return tag(
         "section",
-        tag("h2", f"{index.name}_{name}", tag("small", f"{figures.layout} layout")),
-        tag("dl", *(tag("div", tag("dt", key), tag("dd", value)) for key, value in totals.items())),
-        _table(HEADER, lane_rows(index.sets[name])),
-        _table(COMPRESSION_HEADER, figures.compression_rows()),
-        tag("div", *charts_of(figures), css="charts"),
-        *(part for lane, steps in funnels.items() if steps for part in _funnel(lane, steps)),
-        *(part for lane, own in scores.items() for each in own for part in _scores(lane, each)),
+        tag("h2", f"Set {figures.name}", tag("small", f"{figures.layout} layout")),
+        tag("dl", *(tag("div", tag("dt", key), tag("dd", f"{value:,}")) for key, value in totals.items())),
+        *(html_table(table) for table in tables if table.rows),
+        tag("div", *charts_of(found), css="charts"),
+        *(part for lane, steps in found.funnels.items() if steps for part in _funnel(lane, steps)),
+        *(part for lane, own in found.scores.items() for each in own for part in _scores(lane, each)),
         *([tag("h3", "Samples"), legend, *shown] if shown else []),
     )
 
 
 def _funnel(lane: str, steps: list[Step]) -> list[Markup]:
-    read = steps[0].left + steps[0].dropped
-    rows = [tag("tr", tag("th", "reason"), *(tag("th", each, css="number") for each in FUNNEL_HEADER[1:]))]
-    for reason, dropped, left, share in funnel_rows(steps):
-        bar = tag("div", css="main", style=f"width: {max(left, 0) / read:.1%}")
-        cells = (tag("td", cell, css="number") for cell in (dropped and f"{dropped:,}", f"{left:,}", share))
-        rows.append(tag("tr", tag("td", reason.replace("_", " "), bar), *cells))
+    table = funnel_table(steps)
+    rows = [
+        tag("tr", tag("th", table.header[0]), *(tag("th", each, css="number") for each in table.header[1:]))
+    ]
+    for reason, *numbers in table.cells():
+        bar = tag("div", css="main", style=f"width: {numbers[-1]}")
+        rows.append(tag("tr", tag("td", reason, bar), *(tag("td", cell, css="number") for cell in numbers)))
     examples = [
-        tag(
-            "details",
-            tag("summary", f"Examples of {step.reason}"),
-            *map(_example, step.examples),
-        )
+        tag("details", tag("summary", f"Examples: {in_words(step.reason)}"), *map(_example, step.examples))
         for step in steps
         if step.examples
     ]
-    table = tag("div", tag("table", *rows), css="table funnel")
-    return [tag("h3", f"From records to documents: {lane}"), table, *examples]
+    return [
+        tag("h3", f"From records to documents: {lane}"),
+        tag("div", tag("table", *rows), css="table funnel"),
+        *examples,
+    ]
 
 
 def _scores(lane: str, scores: Scores) -> list[Markup]:
@@ -145,24 +124,9 @@ def _example(example: Example) -> Markup:
 
 def _sample(sample: Sample) -> Markup:
     heading = tag("p", tag("b", sample.lane), f" · {sample.origin} · {sample.facts}")
-    return tag("article", heading, tag("pre", *map(_passage, sample.passages)))
+    return tag("article", heading, tag("pre", *map(passage_html, sample.passages)))
 
 
-def _passage(passage: Passage) -> Markup:
+def passage_html(passage: Passage, **if_trained: str) -> Markup:
     content = tag("em", gap(passage)) if passage.text is None else passage.text.replace("\n", "↵\n")
-    return tag("mark" if passage.trained else "span", content)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
-    columns = {
-        at: "number" if all(re.fullmatch(r"[\d,.%]*", row[at]) for row in cells) else "words"
-        for at in range(len(header))
-        if any(row[at] for row in cells)
-    }
-    lines = [tag("tr", *(tag("th", header[at], css=css) for at, css in columns.items()))]
-    lines += [
-        tag("tr", *(tag("td", row[at], css=css, data_column=header[at]) for at, css in columns.items()))
-        for row in cells
-    ]
-    return tag("div", tag("table", *lines), css="table wide")
+    return tag("mark", content, **if_trained) if passage.trained else tag("span", content)

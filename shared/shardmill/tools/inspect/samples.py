@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from shardmill.base import terminal
 from shardmill.base.display import plain, printable
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.shards import CONTINUED, UNFINISHED, Block, Unreadable
+from shardmill.layouts.shards import Block, Unreadable
 from shardmill.release.findings import shard_name
 from shardmill.release.index import SetRecord, ShardRecord
+from shardmill.shard_formats.spans import CONTINUED, UNFINISHED
 from shardmill.tokenizing.tokenizer import Tokenizer
 from shardmill.tools.inspect import OpenRelease, refusing_damage, shards_of
 
@@ -71,6 +73,12 @@ def marked_lines(passages: Iterable[Passage], width: int) -> Iterator[tuple[str,
         for line in printable(passage.text).replace("\n", "↵\n").removesuffix("\n").split("\n"):
             for part in _wrapped(line, width - 4):
                 yield f"{mark} │ ", part, passage
+
+
+def show_passages(passages: Iterable[Passage]) -> None:
+    for margin, text, passage in marked_lines(passages, terminal.width()):
+        style = "dim" if passage.text is None else "green" if passage.trained else None
+        terminal.show_parts((margin, "green" if passage.trained else "dim"), (text, style))
 
 
 def _wrapped(line: str, width: int) -> Iterator[str]:

@@ -24,12 +24,12 @@ from shardmill.lanes.held_out import matching_text
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.piece import encoder_for, jobs_of
 from shardmill.layouts import layout_of
-from shardmill.layouts.shards import SPAN, read_array
+from shardmill.layouts.shards import read_spans
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, SetRecord
 from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.inspect import OpenRelease, refusing_damage
-from shardmill.tools.why.records import Record, find_places, find_records
+from shardmill.tools.why.records import Record, find_places, find_records, no_record
 
 
 @dataclass(frozen=True)
@@ -67,25 +67,15 @@ class Answer:
         self.fates.sort(key=lambda fate: not fate.kept)
 
 
-def explain_release(folder: Path, where: str, sources: Callable[[str], bool] = bool) -> Answer | None:
-    """Needs nothing but the release. None if that cannot tell: it has no fates, or never counted the line."""
+def explain_release(folder: Path, where: str) -> Answer:
+    """Needs nothing but the release."""
     release = OpenRelease(folder)
-    places, fates = find_places(release.lock, where, sources), []
-    for record in release.index.sets.values():
-        for name, lane in record.lanes.items():
-            for place in (place for place in places if release.lock.files[place[0]][0] in lane.sources):
-                if lane.fates is None:
-                    return None
-                fate, shards = _stored(folder, release.lock, record.name, name, lane.fates, place)
-                if fate.reason == NO_RECORD:
-                    raise ShardmillError(
-                        f"No record starts at {where}. The line is blank, a header, or inside an earlier record."
-                    )
-                spans = list(_spans(folder, record, name, place, shards))
-                fates.append(
-                    _placed(replace(fate, filter=lane.funnel.filters.get(str(fate.reason))), spans, record)
-                )
-    return Answer(fates, True) if fates else None
+    if not (fates := _look_up(release, where, find_places(release.lock, where, bool))):
+        raise ShardmillError(
+            f"The release alone does not tell what became of {where}. Check the file's name and the line, or "
+            "give the recipe, whose sources can be read."
+        )
+    return Answer(fates, True)
 
 
 def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) -> Answer:
@@ -95,11 +85,34 @@ def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) 
             with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
                 inputs = context.inputs(may_train=False)
         is_current = checked.inputs == inputs.digest if checked and inputs else _seems_current(context, where)
-        if is_current and (answer := explain_release(context.release, where, _readers(recipe, where))):
-            return _with_texts(answer, inputs, where) if inputs else answer
+        if is_current:
+            release = OpenRelease(context.release)
+            places = find_places(release.lock, where, _readers(recipe, where))
+            if inputs and not places:  # the build never counted the file's lines as far as this one
+                places = [record.place for record in find_records(inputs, where)]
+            if fates := _look_up(release, where, places):
+                return _with_texts(Answer(fates, True), inputs, where) if inputs else Answer(fates, True)
         return context.with_workers(
             lambda workers: _planned(context, context.inputs(), workers, where, is_current)
         )
+
+
+def _look_up(release: OpenRelease, where: str, places: list[Place]) -> list[Fate]:
+    """Empty if the release has no fates."""
+    folder, lock, fates = release.folder, release.lock, []
+    for record in release.index.sets.values():
+        for name, lane in record.lanes.items():
+            for place in (each for each in places if each[0] in lock.files):
+                if lock.files[place[0]][0] not in lane.sources:
+                    continue
+                if lane.fates is None:
+                    return []
+                fate, shards = _stored(folder, lock, record.name, name, lane.fates, place)
+                if fate.reason == NO_RECORD:
+                    raise no_record(where)
+                fate = replace(fate, filter=lane.funnel.filters.get(str(fate.reason)))
+                fates.append(_placed(fate, list(_spans(folder, record, name, place, shards)), record))
+    return fates
 
 
 def _seems_current(context: BuildContext, where: str) -> bool:
@@ -154,13 +167,10 @@ def _spans(
     for shard in record.shards:
         if lane in shard.lanes and (shards is None or shard.index in shards):
             with refusing_damage():
-                spans = read_array(
-                    folder, shard.files["documents"], SPAN, shard.first_span, shard.spans, "token_counts"
-                )
+                spans = read_spans(folder, shard)
             own = (spans["file"] == place[0]) & (spans["piece"] == place[1]) & (spans["row"] == place[2])
-            for start, length in spans[own & (spans["lane"] == shard.lanes.index(lane))][
-                ["start", "length"]
-            ].tolist():
+            own &= spans["lane"] == shard.lanes.index(lane)
+            for start, length in spans[own][["start", "length"]].tolist():
                 yield Span(shard.index, shard.split, shard.files["ids"], start, length)
 
 

@@ -1,7 +1,7 @@
 """From FILE:LINE to the record."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,9 +29,21 @@ class Record:
         return self.extent.pin.id, self.number, self.row
 
 
+def no_record(where: str) -> ShardmillError:
+    return ShardmillError(
+        f"No record starts at {where}. The line is blank, a header, or inside an earlier record."
+    )
+
+
 def _parsed(where: str) -> tuple[str, int | None]:
     name, colon, digits = where.rpartition(":")
     return (name, int(digits)) if colon and digits.isdecimal() and len(digits) < 19 else (where, None)
+
+
+def _named(files: Collection[tuple[str, str]], name: str) -> list[tuple[str, str]]:
+    """The sources and files that have this name in the lock, with `source/` or not, or a name that ends so."""
+    exact = [key for key in files if name in (key[1], "/".join(key))]
+    return exact or [key for key in files if key[1].endswith(f"/{name}")]
 
 
 def find_places(lock: Lock, where: str, may_read: Callable[[str], bool]) -> list[Place]:
@@ -40,15 +52,10 @@ def find_places(lock: Lock, where: str, may_read: Callable[[str], bool]) -> list
     for source, pin in lock.files.values():
         if may_read(source):
             files.setdefault((source, pin.name), []).append(pin)
-    named = [key for key in files if name in (key[1], "/".join(key))]
-    if (
-        not named
-    ):  # a path that ends with the lock's name, of which the longest fits best, or the end of that name
+    named = _named(files, name)
+    if not named:  # a path that ends with the lock's name, of which the longest fits best
         ends = [key for key in files if name.endswith(f"/{key[1]}")]
-        longest = max((len(key[1]) for key in ends), default=0)
-        named = [key for key in ends if len(key[1]) == longest] or [
-            k for k in files if k[1].endswith(f"/{name}")
-        ]
+        named = [key for key in ends if len(key[1]) == max(len(each[1]) for each in ends)]
     if len({(files[key][0].size, files[key][0].pieces[:1]) for key in named}) > 1:
         return []
     places = [_place_at(sorted(files[key], key=lambda pin: pin.start), line) for key in named]
@@ -103,7 +110,7 @@ def is_as_released(inputs: Inputs, record: Record) -> bool:
 
 
 def _files_named(inputs: Inputs, name: str) -> list[list[Extent]]:
-    """A path comes first. Otherwise it is a name as the lock has it, or the end of one, with `source/` or not."""
+    """A path comes before a name in the lock."""
     files: dict[tuple[str, str], list[Extent]] = {}
     for source, extents in inputs.extents.items():
         for extent in extents:
@@ -112,8 +119,7 @@ def _files_named(inputs: Inputs, name: str) -> list[list[Extent]]:
         local = ((own, file) for own in files.values() if isinstance(file := own[0].file, LocalFile))
         if found := [own for own, file in local if os.path.samefile(file.path, name)]:
             return found
-    named = [key for key in files if name in (key[1], "/".join(key))]
-    named = named or [key for key in files if key[1].endswith(f"/{name}")]
+    named = _named(files, name)
     if len({files[key][0].file.version for key in named}) > 1:
         choices = listed(["/".join(key) for key in named], 5)
         raise ShardmillError(f"Several files are named `{name}`. Give its path, or one of: {choices}.")
@@ -134,9 +140,7 @@ def _record_at(inputs: Inputs, extents: list[Extent], line: int | None) -> Recor
             if (row := next(iter(records)) if line is None else line - before) in records:
                 return Record(extent, number, piece, row, records[row])
     if line and line <= total:
-        raise ShardmillError(
-            f"No record starts at {file.name}:{line}. The line is blank, a header, or inside an earlier record."
-        )
+        raise no_record(f"{file.name}:{line}")
     raise ShardmillError(f"There is no {file.name}:{line or 1}. Its lines or rows count from 1 to {total:,}.")
 
 

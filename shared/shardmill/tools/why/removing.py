@@ -1,12 +1,14 @@
 """Puts records on the list of removed ones."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, open_context
+from shardmill.building.trained_tokenizer import TRAIN_AGAIN
 from shardmill.filters.redaction import redacted
 from shardmill.filters.removals import REMOVED_FILE, Removal, add_removals, merged
 from shardmill.lanes.inputs import Inputs
@@ -18,15 +20,18 @@ from shardmill.tools.inspect.funnel import shortened
 from shardmill.tools.why.records import Record, find_records, is_as_released
 
 
+@dataclass(frozen=True)
+class Removed:
+    file: Path  # the list
+    texts: dict[str, str]  # the start of each record, by its place
+    new: int  # how many of them the list lacked
+    note: str | None
+
+
 def remove_records(
-    recipe: Recipe,
-    places: Sequence[str],
-    settings: Settings,
-    progress: Progress,
-    current: bool = False,
-    show: Callable[[str], None] = lambda line: None,
-) -> tuple[Path, int]:
-    """Returns the list's file, and how many of the records are new to it. If one is not found, none is added.
+    recipe: Recipe, places: Sequence[str], settings: Settings, progress: Progress, current: bool = False
+) -> Removed:
+    """If one record is not found, none is added.
 
     Lines are those of the release, as `trace` gives them. With `current`, they are those of the files now.
     """
@@ -38,9 +43,10 @@ def remove_records(
                 _refuse_doubtful(inputs, where, record, current)
         jobs = _jobs(inputs)
         entries = [_entry(records, jobs) for records in found.values()]
-        for where, records in found.items():
-            show(f"{where}: {_shown(records[0], recipe)}")
-        return recipe.folders[0] / REMOVED_FILE, add_removals(recipe.folders[0], entries)
+        texts = {where: _shown(records[0], recipe) for where, records in found.items()}
+        new = add_removals(recipe.folders[0], entries)
+    note = f"A tokenizer that is trained already stays. If it may have learned their words, {TRAIN_AGAIN}."
+    return Removed(recipe.folders[0] / REMOVED_FILE, texts, new, note if recipe.tokenizer.train else None)
 
 
 def _refuse_doubtful(inputs: Inputs, where: str, record: Record, current: bool) -> None:

@@ -1,4 +1,4 @@
-"""A set's figures, as the terminal, the JSON and the page all show them. Lengths read about 56 MB at most."""
+"""How long a set's documents and tokens are. Lengths read about 56 MB at most."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from shardmill.base.documents import gather
-from shardmill.layouts import layout_of
-from shardmill.layouts.shards import CONTINUED, SPAN, read_array
-from shardmill.release.index import Counts, SetRecord
+from shardmill.layouts.shards import read_array
+from shardmill.release.index import SetRecord
+from shardmill.shard_formats.spans import CONTINUED, SPAN
 from shardmill.tools.inspect import OpenRelease, refusing_damage, shards_of
 
 SPANS_READ = 2_000_000
 BINS_PER_DOUBLING = 3
-COMPRESSION_HEADER = ("lane", "bytes a token")
 TOKENS_WEIGHED = 1_000_000  # of each lane
 
 
@@ -87,84 +86,3 @@ def bytes_per_token(release: OpenRelease, record: SetRecord, lane: str) -> float
     tokens, counts = np.unique(ids[is_text], return_counts=True)
     sizes = [len(tokenizer.bytes_of(token)) for token in tokens.tolist()]
     return round(float(np.average(sizes, weights=counts)), 2) if sizes else None
-
-
-@dataclass(frozen=True)
-class LaneFigures:
-    kind: str
-    sources: tuple[str, ...]
-    link: str | None
-    withheld: str | None
-    records: int
-    documents: int
-    tokens: int
-    trained_tokens: int | None  # None in a published copy, which lacks a withheld lane's shards
-    validation_tokens: int
-    requested: float | None
-    achieved: float | None
-    epochs: float | None
-    dropped: dict[str, int]
-    cut: dict[str, int]
-    flagged: dict[str, int]
-    lengths: Lengths | None
-    bytes_per_token: float | None
-
-
-@dataclass(frozen=True)
-class ShardFigures:
-    index: int
-    split: str
-    file: str
-    slots: int
-    documents: int
-    tokens: int
-    trained_tokens: int
-
-
-@dataclass(frozen=True)
-class SetFigures:
-    layout: str
-    tokens: int  # in the shards that are here
-    trained_tokens: int
-    fill: float  # the share of slots that are not padding
-    lanes: dict[str, LaneFigures]
-    shards: list[ShardFigures]
-
-    def compression_rows(self) -> list[tuple[str, str]]:
-        sizes = {name: lane.bytes_per_token for name, lane in self.lanes.items()}
-        return [(name, f"{size:.2f}") for name, size in sizes.items() if size]
-
-
-def figures_of(release: OpenRelease, record: SetRecord) -> SetFigures:
-    totals, validation = record.totals(), record.totals("validation")
-    shares, lengths = layout_of(record).shares(record), lengths_of(release.folder, record)
-    lanes = {
-        name: LaneFigures(
-            kind=lane.kind,
-            sources=lane.sources,
-            link=lane.link,
-            withheld=lane.withheld,
-            records=lane.account.records,
-            documents=lane.account.documents,
-            tokens=lane.account.written,
-            trained_tokens=None if lane.absent else totals[name].trained_tokens,
-            validation_tokens=validation[name].tokens,
-            requested=shares.get(name, {}).get("requested"),
-            achieved=shares.get(name, {}).get("achieved"),
-            epochs=shares.get(name, {}).get("epochs"),
-            dropped=lane.account.dropped,
-            cut=lane.account.cut,
-            flagged=lane.account.flagged,
-            lengths=lengths.get(name),
-            bytes_per_token=bytes_per_token(release, record, name),
-        )
-        for name, lane in record.lanes.items()
-    }
-    shards = [
-        ShardFigures(s.index, s.split, s.files["ids"], s.slots, **dict(sum(s.counts, Counts())))
-        for s in record.shards
-    ]
-    total, slots = sum(totals.values(), Counts()), sum(shard.slots for shard in shards)
-    return SetFigures(
-        record.spec.layout, total.tokens, total.trained_tokens, total.tokens / (slots or 1), lanes, shards
-    )
