@@ -22,7 +22,7 @@ import pyarrow.parquet
 import yaml
 
 from benchmarks.harness import BIN, HOME, debian_files, empty_folder, hardware, timed, tokenizer_folder
-from shardmill.layouts.shards import SPAN
+from shardmill.shard_formats.spans import SPAN
 
 ZENYX = Path(__file__).parents[1] / "zenyx_assets"
 RECIPE = yaml.safe_load((ZENYX / "recipe.yaml").read_text())

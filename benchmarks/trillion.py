@@ -48,7 +48,7 @@ NOTES: dict[str, Any] = {}
 
 @dataclass(frozen=True)
 class SimulatedStore(Store):
-    def note(self, key: str, kind: str = "notes") -> Any:
+    def memo(self, key: str, kind: str = "notes") -> Any:
         return NOTES.get(key, [draw(VERSION), key])  # any other note is a piece's digest
 
     def has(self, kind: str, key: str) -> bool:

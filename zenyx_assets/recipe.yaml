@@ -86,6 +86,7 @@ lanes:
 sets:
   sft:
     layout: packed
+    effort: {none: 0, low: 1, medium: 1000, high: 4000}  # by characters of reasoning
     seq_len: 2049
     rows: 149571
     rows_per_shard: 8192

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.shards import SPAN
+from shardmill.shard_formats.spans import SPAN
 from tests.layouts.packed.conftest import Packing
 from tests.support import EOS, IM_END, texts
 

@@ -1,46 +1,15 @@
 """What the lock keeps of each set, so that a refresh makes the same choices."""
 
-import functools
-import itertools
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Mapping
 
 from shardmill.base.digests import digest
-from shardmill.base.errors import ShardmillError
 from shardmill.base.history import carried_over
-from shardmill.base.lock import Lock, PinnedLane, PinnedSet
-from shardmill.base.progress import Progress
-from shardmill.base.workers import Workers
-from shardmill.lanes.fates import FatesRecord, Twins, write_fates
-from shardmill.lanes.held_out import HeldOutMatcher, make_matcher
+from shardmill.base.lock import PinnedLane, PinnedSet
 from shardmill.lanes.inputs import Inputs
-from shardmill.lanes.job import Job
-from shardmill.lanes.lane import Lane
-from shardmill.lanes.piece import encoder_for, jobs_of
-from shardmill.lanes.removing import without_removed
 from shardmill.lanes.selection import Selection
-from shardmill.lanes.splits import STAND_INS, Split, choose_splits
-from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts import LAYOUTS, layout_of
+from shardmill.lanes.splits import STAND_INS, Split
 from shardmill.layouts.base import Placed, Planning
-from shardmill.layouts.shards import Placement, Unit
 from shardmill.recipe.model import Recipe
-from shardmill.recipe.sets import SetSpec
-from shardmill.release.index import (
-    TOKENIZER_FOLDER,
-    HeldOutRecord,
-    Index,
-    LaneRecord,
-    SetRecord,
-    SourceRecord,
-    TokenizerRecord,
-)
-from shardmill.sources.listing import describe_source
-from shardmill.tokenizing import load_tokenizer
-from shardmill.tokenizing.files import release_files
 
 
 def previous_sets(inputs: Inputs) -> dict[str, PinnedSet]:
@@ -67,7 +36,9 @@ def with_splits(name: str, planning: Planning, splits: Mapping[str, Split]) -> P
     return planning.previous.but(
         validation_size=planning.recipe.sets[name].validation_size,
         validation={
-            lane: tuple(pick.pin for pick in split.picks) for lane, split in splits.items() if lane in planning.lanes
+            lane: tuple(pick.pin for pick in split.picks)
+            for lane, split in splits.items()
+            if lane in planning.lanes
         },
         validation_rules={lane: split.rule for lane, split in splits.items() if split.rule},
         suspended={lane: split.original for lane, split in splits.items() if split.original}
@@ -75,15 +46,15 @@ def with_splits(name: str, planning: Planning, splits: Mapping[str, Split]) -> P
     )
 
 
-def pinned_set(name: str, planning: Planning, selection: Selection, placed: Placed, inputs: Inputs) -> PinnedSet:
+def pinned_set(
+    name: str, planning: Planning, selection: Selection, placed: Placed, inputs: Inputs
+) -> PinnedSet:
     previous, recipe = planning.previous, inputs.recipe
-    batches = max(extent.pin.batch for extent in itertools.chain(*inputs.extents.values())) + 1
     own = {lane: split for lane, split in selection.splits.items() if not recipe.lanes[lane].link}
     return _identified(with_splits(name, planning, own), recipe, name).but(
         shards=placed.shards,
         # A missing lane changes the mixture's shape, and its return changes it back.
         horizons=(previous.horizons if inputs.missing else {}) | placed.horizons,
         corpora=selection.corpus_order,
-        # The numbers of removed batches are used again.
-        old_batches=previous.old_batches if inputs.missing else min(previous.old_batches, batches),
+        standalone=tuple(name for name in previous.standalone if name in selection.corpus_order),
     )

@@ -6,7 +6,7 @@ other sets' validation records, copies across lanes, near-copies, and conversati
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +58,7 @@ class Selection:
         self._seen = SeenHashes() if self._spec.dedup != "none" else None
         self._near = near_filter(inputs.recipe, name, own)
         self._cuts = _Cuts(lanes, own, bool(self._seen)) if self._spec.packs_rows else None
-        self._repeats = _Repeats(lanes, previous.old_batches) if self._spec.drops_repeated_corpora else None
+        self._repeats = _Repeats(lanes, previous.standalone) if self._spec.drops_repeated_corpora else None
         self._sources = {each: iter(lane) for each, lane in lanes.items()}
         self._read: dict[str, list[LanePiece]] = {each: [] for each in lanes}
         self._admitted = dict.fromkeys(lanes, 0)
@@ -114,9 +114,7 @@ class Selection:
         """Of two equal corpora the one that came first stays, even if a new lane is listed before it."""
         assert self._repeats
         present = {corpus.name: corpus for corpus in self.corpora}
-        ranks = {name: rank for rank, name in enumerate(previous.corpora)} or {
-            name: previous.shards[f"{name}/0"] for name in present if f"{name}/0" in previous.shards
-        }
+        ranks = {name: rank for rank, name in enumerate(previous.corpora)}
         known = [*present, *(name for name in previous.corpora if some_missing and name not in present)]
         order = tuple(sorted(known, key=lambda name: ranks.get(name, math.inf)))
         if (corpora := [present[name] for name in order if name in present]) != self.corpora:
@@ -194,9 +192,9 @@ class _Repeats:
     It costs a digest a piece, where `dedup: exact` costs a hash a document and thins a corpus too.
     """
 
-    def __init__(self, lanes: Mapping[str, Lane], old_batches: int) -> None:
+    def __init__(self, lanes: Mapping[str, Lane], standalone: Collection[str]) -> None:
         self._files = {extent.pin.id: extent for lane in lanes.values() for extent in lane.extents}
-        self._old_batches = old_batches
+        self._standalone = standalone
         self._first: dict[tuple[str, int | None], tuple[Lane, LanePiece]] = {}
         self._seen: set[int] = set()
 
@@ -209,8 +207,9 @@ class _Repeats:
             self._first.setdefault((name, start), (lane, part))
             for start in (None, extent.taken[part.piece].start)
         )
-        # Appended lines repeat a corpus only if another file or lane has them at the same offset.
-        home, original = in_place if extent.pin.start and part.batch >= self._old_batches else anywhere
+        # Appended lines are duplicates only if another file or lane has them at the same offset.
+        is_appended = extent.pin.start and Corpus(part.batch, lane).name not in self._standalone
+        home, original = in_place if is_appended else anywhere
         if home is lane and original.file == part.file:
             return
         indexes, table = part.kept()

@@ -14,8 +14,8 @@ from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
 from shardmill.building.partial import build_shards
 from shardmill.building.release import build
-from shardmill.layouts.shards import SPAN
 from shardmill.recipe.load import load_recipe
+from shardmill.shard_formats.spans import SPAN
 from tests.stand_in_hub import StandInHub
 from tests.stand_in_hub.contents import card
 from tests.support import ROOT, byte_tokenizer, snapshot

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from shardmill.layouts.shards import CONTINUED, SPAN
+from shardmill.shard_formats.spans import CONTINUED, SPAN
 from tests.support import EOS, Project
 
 TURN_TOKENS = 21  # what ChatML adds to one prompt and one reply under the byte tokenizer

@@ -7,7 +7,7 @@ import pytest
 
 from shardmill.base.workers import open_workers
 from shardmill.checks.release import check_release
-from shardmill.layouts.shards import SPAN
+from shardmill.shard_formats.spans import SPAN
 from tests.support import EOS, chats, texts
 
 SHARD, SPANS = "shard-00000.npz", "documents/shard-00000.spans"

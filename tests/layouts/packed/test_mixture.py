@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.shards import CONTINUED
 from shardmill.recipe.load import load_recipe
+from shardmill.shard_formats.spans import CONTINUED
 from tests.support import chats, snapshot, texts
 
 MEASURES = {
@@ -114,7 +114,13 @@ def test_effort_counts_conversations_by_their_reasoning(packing):
     for record, length in zip(records[1:], [10, 20, 1500], strict=True):
         record["messages"][1]["reasoning_content"] = "r" * length
     packing.jsonl("a.jsonl", records)
-    sets = {"sft": {"layout": "packed", "seq_len": 2049}}
+    sets = {
+        "sft": {
+            "layout": "packed",
+            "seq_len": 2049,
+            "effort": {"none": 0, "low": 1, "medium": 1000, "high": 4000},
+        }
+    }
     packing.recipe({"a": "a.jsonl"}, lanes={"a": {"unsupported": "inline"}}, sets=sets)
     packing.build()
     assert packing.json()["effort"] == {"a": {"none": 1, "low": 2, "medium": 1, "high": 0}}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
 from shardmill.layouts.packed.bins import count_rows, pack
-from shardmill.layouts.shards import UNFINISHED
+from shardmill.shard_formats.spans import UNFINISHED
 from tests.support import EOS, IM_END, IM_START, chats, texts
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.packed import mixture
+from shardmill.layouts.packed import filling
 from shardmill.layouts.packed.files import ShardUnit
 from shardmill.tools.gc import collect
 from tests.support import chats, poke, snapshot, texts
@@ -127,9 +127,9 @@ def test_an_edited_validation_document_leaves_true_figures_that_the_lock_gives_a
 def test_a_refresh_packs_and_writes_only_new_shards(packing, monkeypatch):
     packing.pack(**KEYS)
     full, packed = packing.json("state.json")["shard"], []
-    search, write = mixture._search, ShardUnit.write
+    search, write = filling._search, ShardUnit.write
     spy = functools.wraps(search)(lambda *arguments: packed.append("search") or search(*arguments))
-    monkeypatch.setattr(mixture, "_search", spy)
+    monkeypatch.setattr(filling, "_search", spy)
     monkeypatch.setattr(ShardUnit, "write", lambda *arguments: packed.append("write") or write(*arguments))
     collect(packing.settings().workspace)
     packing.jsonl("a1.jsonl", chats(20, "new"))

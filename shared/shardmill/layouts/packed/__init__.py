@@ -36,10 +36,10 @@ from shardmill.layouts.packed.queue import WINDOW
 from shardmill.layouts.shards import Block
 from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, narrow_ids, power_below
 from shardmill.layouts.unindexed import check_shards
-from shardmill.reader.layouts import PackedSet
 from shardmill.recipe.sets import PackedSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
+from shardmill.shard_formats.packed import NAME
 
 SIZE = """\
 Training rows: {rows:,}. Shards: {shards:,}. Trained tokens: {trained_tokens:,}. Slots filled: {fill:.2%}. \
@@ -147,7 +147,7 @@ class Packed(Layout[PackedSpec]):
 
     @staticmethod
     def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        return check_shards(folder, names, PackedSet.names, read_unindexed, workers)
+        return check_shards(folder, names, NAME, read_unindexed, workers)
 
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         shares, states = (

@@ -160,3 +160,18 @@ def split_into_gaps(
     numbers = np.where(kept, kept.cumsum() - 1, SPLIT)
     found["row"] = numbers[found["row"]]
     return numbers[rows], found
+
+
+def pack_exactly(
+    lengths: np.ndarray, chained: np.ndarray, width: int, count: int, most: int
+) -> list[np.ndarray]:
+    """The items' rows and at most `most` fragments, in exactly `count` rows. Nothing, if no such packing is found."""
+    rows, fragments = split_into_gaps(lengths, chained, pack(lengths, width), width, most)
+    used, whole = count_rows(rows), np.flatnonzero(rows != SPLIT)
+    # Each row that is left over gets one item from a row that has another.
+    others = np.delete(whole, np.unique(rows[whole], return_index=True)[1])
+    if not 0 <= count - used <= len(others):
+        return []
+    longest = others[np.argsort(-lengths[others], kind="stable")[: count - used]]
+    rows[longest] = np.arange(used, count)
+    return [rows.astype(np.int32), fragments]

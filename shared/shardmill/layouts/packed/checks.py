@@ -9,7 +9,7 @@ import orjson
 
 from shardmill.base.lock import Lock, PinnedFile
 from shardmill.layouts.packed.plan import pad_id
-from shardmill.layouts.packed.queue import EFFORTS, LaneState
+from shardmill.layouts.packed.usage import LaneState
 from shardmill.layouts.shards import Block
 from shardmill.layouts.unindexed import Fault
 from shardmill.recipe.sets import PackedSpec
@@ -70,7 +70,7 @@ def meta(spec: PackedSpec, index: Index, record: SetRecord) -> dict[str, Any]:
         **figures(spec, record, record.totals("train"), record.totals("validation")),
         "epochs": {lane: state.epochs for lane, state in states.items()},
         "effort": {lane: state.effort for lane, state in states.items()},
-        "effort_characters": EFFORTS,
+        "effort_characters": spec.effort,
         "lanes": list(record.lanes),
         "pad_id": pad_id(index.tokenizer),
         "vocab_size": index.tokenizer.vocab_size,

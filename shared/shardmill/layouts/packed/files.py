@@ -14,7 +14,7 @@ from shardmill.base.documents import bounds_of
 from shardmill.base.shuffling import permutation, scramble
 from shardmill.base.store import Store
 from shardmill.layouts.packed.bins import NO_FRAGMENTS, SPLIT, count_rows
-from shardmill.layouts.packed.queue import document_numbers
+from shardmill.layouts.packed.items import document_numbers
 from shardmill.layouts.packed.tasks import array_digest
 from shardmill.layouts.shards import Block, Unit, Unreadable, read_file, whole_block, write_block
 from shardmill.recipe.sets import MOST_SLOTS

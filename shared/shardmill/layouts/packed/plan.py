@@ -1,9 +1,15 @@
-"""Plans a `packed` set shard by shard. A shard never depends on later ones."""
+"""Plans a `packed` set. A shard never depends on later ones.
 
+The first shards are filled in turn, each from what the one before it left. Once those have shown how many tokens a
+shard holds, each later one takes that many, so workers can pack them side by side.
+"""
+
+import copy
 import hashlib
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -18,18 +24,27 @@ from shardmill.lanes.parts import LanePiece
 from shardmill.lanes.selection import Selection
 from shardmill.lanes.validation import grouped
 from shardmill.layouts.base import Placed, Planning
-from shardmill.layouts.packed.bins import NO_FRAGMENTS, count_rows, pack
-from shardmill.layouts.packed.files import VERSION, ShardUnit, file_names, shuffled_rows
-from shardmill.layouts.packed.mixture import NONE_SHORT, Filling, fill
-from shardmill.layouts.packed.queue import LaneQueue, LaneState, LaneUsage, Queue, SetQueue, items_of, joined
-from shardmill.layouts.packed.tasks import Tasks
+from shardmill.layouts.packed.bins import NO_FRAGMENTS, count_rows, pack, pack_exactly
+from shardmill.layouts.packed.files import VERSION, ShardUnit, shuffled_rows
+from shardmill.layouts.packed.filling import Filling, fill
+from shardmill.layouts.packed.items import documents_of, joined, split_texts
+from shardmill.layouts.packed.mixture import NONE_SHORT, closest_to_quota, highest_level
+from shardmill.layouts.packed.queue import LaneQueue, Queue, SetQueue
+from shardmill.layouts.packed.tasks import StoredTasks, array_digest
+from shardmill.layouts.packed.usage import LaneState, LaneUsage
 from shardmill.layouts.shards import Placement
 from shardmill.recipe.sets import PackedSpec
 from shardmill.release.index import TokenizerRecord
+from shardmill.shard_formats.packed import file_names
 from shardmill.sources.pieces import READING_VERSION
 
 SHARDS_AHEAD = 2  # that the workers tokenize for while one is planned
-TOKENS_PER_WORKER = 1 << 21  # two pieces or so, for each worker that those shards would leave idle
+# More for each worker that those shards would leave idle: about two pieces at first, and eight in a large set.
+FIRST_TOKENS_PER_WORKER, MOST_TOKENS_PER_WORKER = 1 << 21, 1 << 24
+SHARDS_IN_TURN = 32
+SIDE_BY_SIDE = 16  # the most shards that are being packed at once. The main process cannot keep up with more
+# Shards hold the same number of tokens, to within `MARGIN`, only if they have many rows and those are nearly full.
+MARGIN, STEADY_ROWS, STEADY_FILL = 1e-3, 2000, 0.995
 
 
 def pad_id(tokenizer: TokenizerRecord) -> int | None:
@@ -38,42 +53,70 @@ def pad_id(tokenizer: TokenizerRecord) -> int | None:
 
 def pipeline_sha256(spec: PackedSpec, tokenizer: TokenizerRecord) -> str:
     """Of what turns records into rows: the engine's versions of each step, the tokenizer and the set's keys."""
-    keys = spec.model_dump(mode="json", exclude_defaults=True, exclude={"folder", "exclude_validation_of"})
+    keys = spec.model_dump(
+        mode="json", exclude_defaults=True, exclude={"folder", "exclude_validation_of", "effort"}
+    )
     steps = [READING_VERSION, TOKENS_VERSION, RULES_VERSION, VERSION, tokenizer.sha256, keys]
     return hashlib.sha256(orjson.dumps(steps, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
 
 def tokens_ahead(spec: PackedSpec, rows_done: int, workers: int) -> int:
-    ahead = SHARDS_AHEAD * spec.rows_per_shard * spec.seq_len + max(workers - 2, 0) * TOKENS_PER_WORKER
+    """A `mix` may never need these, so they are few until the set has shown that it is large."""
+    others = max(workers - 2, 0)
+    more = np.clip(
+        4 * rows_done * spec.seq_len, others * FIRST_TOKENS_PER_WORKER, others * MOST_TOKENS_PER_WORKER
+    )
+    ahead = SHARDS_AHEAD * spec.rows_per_shard * spec.seq_len + int(more)
     return min(ahead, (spec.rows - rows_done) * spec.seq_len) if spec.rows else ahead
+
+
+def _sure_tokens(filling: Filling, width: int) -> int:
+    """How many tokens a later shard can take and still fit its rows, or 0 if this one does not tell."""
+    slots = filling.count * width
+    tokens = slots - int(filling.gaps.sum())
+    return int(tokens * (1 - MARGIN)) if filling.count >= STEADY_ROWS and tokens >= STEADY_FILL * slots else 0
+
+
+class _Packing(NamedTuple):
+    """A shard whose items have left the queues, and which a worker is packing."""
+
+    items: np.ndarray
+    result: Callable[[], list[np.ndarray]]
+    last_batch: int
+    queues_before: Sequence[Queue]
 
 
 class PackedPlanner:
     def __init__(self, name: str, spec: PackedSpec, planning: Planning, selection: Selection) -> None:
         self._name, self._spec, self._planning, self._selection = name, spec, planning, selection
         self._seed, lanes = planning.recipe.seed, list(planning.lanes.values())
-        self._tasks, self._usages = (
-            Tasks(planning.store, planning.workers),
-            [LaneUsage(lane) for lane in lanes],
-        )
-        self._mixed = [
-            LaneQueue(lane, n, spec, selection, self._seed) for n, lane in enumerate(lanes) if spec.mix
-        ]
-        self._queues: Sequence[Queue] = self._mixed
-        self._parts = [queue.parts for queue in self._mixed]
-        if not spec.mix:
+        self._tasks = StoredTasks(planning.store, planning.workers, VERSION)
+        self._usages = [LaneUsage(lane, spec.effort) for lane in lanes]
+        self._queues: Sequence[Queue]
+        if spec.mix:
+            self._queues = mixed = [
+                LaneQueue(lane, n, spec, selection, self._seed) for n, lane in enumerate(lanes)
+            ]
+            self._parts = [queue.parts for queue in mixed]
+        else:
             whole = SetQueue(spec, selection, self._seed)
             self._queues, self._parts = [whole], whole.parts
+        weights = spec.mix and list(planning.weights.values())
+        self._shape = digest(self._seed, spec.seq_len, spec.rows_per_shard, spec.unit, weights)
+        # The lock has the last batch that each full shard could draw on, so newer data does not change that shard.
+        self._pinned = planning.previous.horizons.get(self._shape, ())
+        self._latest = max(lane.last_batch for lane in lanes)
+        self._last_batches: list[int] = []  # of the full shards so far
 
     def plan(self) -> Placed:
-        horizons = self._training()
+        self._training()
         sizes = {usage.lane.name: usage.written for usage in self._usages}
         if any(self._selection.validation.values()):
             self._validation()
-        states = {usage.lane.name: usage.settle() for usage in self._usages}
+        states = {usage.lane.name: usage.close() for usage in self._usages}
         total = sum(sizes.values())
         return Placed(
-            horizons=horizons,
+            horizons={self._shape: tuple(self._last_batches)},
             accounts={usage.lane.name: usage.account for usage in self._usages},
             weights={} if self._spec.mix else {lane: round(size / total, 12) for lane, size in sizes.items()},
             details={
@@ -93,54 +136,99 @@ class PackedPlanner:
             text = f"Set `{self._name}` leaves out {', '.join(shares)}. Without {limit} it would take every document."
             yield Note(subject=self._name, kind="left_out", text=text)
 
-    def _training(self) -> dict[str, tuple[int, ...]]:
-        spec, planning, done = self._spec, self._planning, 0
-        # A shard's horizon is the last batch that it could see. Planning a full shard again within the
-        # horizon in the lock gives the same shard, whatever data has arrived since.
-        shape = digest(
-            self._seed,
-            spec.seq_len,
-            spec.rows_per_shard,
-            spec.unit,
-            spec.mix and list(planning.weights.values()),
-        )
-        pinned, horizons = list(planning.previous.horizons.get(shape, ())), []
-        latest = max(lane.last_batch for lane in planning.lanes.values())
-        for index in itertools.count():
-            rows = min(spec.rows_per_shard, spec.rows - done) if spec.rows else spec.rows_per_shard
-            horizon = min(pinned[index], latest) if index < len(pinned) else latest
-            filling = self._fill(rows, horizon, done)
-            if filling.count < rows and horizon < latest:
-                pinned, horizon = [], latest
-                filling = self._fill(rows, horizon, done)
-            done += filling.count
+    def _training(self) -> None:
+        spec, tokens = self._spec, 0  # that the next shard is sure to hold, if that is known
+        in_turn = max(SHARDS_IN_TURN, self._planning.previous.shards_in_turn)
+        while True:
+            if tokens:
+                self._side_by_side(tokens)
+            index = len(self._last_batches)
+            if not (rows := self._rows_of(index)):
+                return
+            last_batch, before = self._last_batch_of(index), self._snapshot()
+            filling = self._fill(index, rows)
+            if (
+                filling.count < rows and last_batch < self._latest
+            ):  # older data is gone, so newer makes up for it
+                self._pinned, self._queues = (), before
+                continue
+            done = index * spec.rows_per_shard + filling.count
             if filling.short != NONE_SHORT and filling.count < rows and (spec.rows or not done):
-                raise (
-                    self._ran_out(self._mixed[filling.short], done) if spec.mix else self._nothing_to_train()
-                )
+                short = self._queues[filling.short]
+                raise self._ran_out(short, done) if isinstance(short, LaneQueue) else self._nothing_to_train()
             if filling.count:
-                self._emit_training(index, filling)
-            if filling.count == spec.rows_per_shard:
-                horizons.append(horizon)
-            if filling.count < rows or done == spec.rows:
-                break
-        return {shape: tuple(horizons)}
+                self._emit_training(index, *filling.take(self._queues))
+            if filling.count < spec.rows_per_shard:
+                return
+            self._last_batches.append(last_batch)
+            tokens = _sure_tokens(filling, spec.seq_len) if index + 1 >= in_turn else 0
 
-    def _fill(self, rows: int, horizon: int, done: int) -> Filling:
-        written = sum(usage.written for usage in self._usages)
-        ahead = tokens_ahead(self._spec, done, self._planning.workers.count)
-        for each in self._queues:
-            each.reveal(horizon)
-        for queue in self._mixed:
-            share = self._usages[queue.number].written / written if written else queue.weight
-            queue.lane.expect(share * ahead - queue.stock.token_totals[-1])
+    def _side_by_side(self, tokens: int) -> None:
+        """Emits full shards of `tokens` each, until a lane runs out or the items of one do not fit its rows."""
+        first, started, has_more = len(self._last_batches), deque[_Packing](), True
+        for index in itertools.count(first):
+            # Starting with one keeps the waste small in a set whose shards seldom fit.
+            while has_more and len(started) < min(SIDE_BY_SIDE, 2 * (index - first) + 1):
+                if has_more := (packing := self._start_packing(index + len(started), tokens)) is not None:
+                    started.append(packing)
+            if not started:
+                return
+            packing = started.popleft()
+            if not (packed := packing.result()):
+                self._queues = packing.queues_before
+                return
+            self._emit_training(index, packing.items, *packed)
+            self._last_batches.append(packing.last_batch)
+
+    def _start_packing(self, index: int, tokens: int) -> _Packing | None:
+        """None unless the set has room for a full shard, and every lane has its quota."""
+        spec, before = self._spec, self._snapshot()
+        if self._rows_of(index) < spec.rows_per_shard:
+            return None
+        self._open_queues(index)
+        # As in `fill`, one epoch more keeps the choice from depending on `max_epochs`.
+        level, short = highest_level(self._queues, tokens, spec.max_epochs + 1)
+        taken = []
+        for queue in self._queues:
+            chosen = closest_to_quota(queue.stock, level, spec.max_epochs + 1)
+            if short != NONE_SHORT or chosen.max(initial=-1) >= queue.stock.within(spec.max_epochs):
+                self._queues = before
+                return None
+            taken.append(queue.take(chosen, queue.stock.used + float(queue.stock.units[chosen].sum())))
+        items = joined(taken)
+        arrays = items["length"].astype(np.int64), items["chained"].copy()
+        # A fragment's first token is not trained, so fragments would move shares of trained tokens.
+        sizes = spec.seq_len, spec.rows_per_shard, 0 if spec.unit == "trained_tokens" else len(items)
+        result = self._tasks.submit([*map(array_digest, arrays), sizes], pack_exactly, *arrays, *sizes)
+        return _Packing(items, result, self._last_batch_of(index), before)
+
+    def _rows_of(self, index: int) -> int:
+        size = self._spec.rows_per_shard
+        return min(size, self._spec.rows - index * size) if self._spec.rows else size
+
+    def _last_batch_of(self, index: int) -> int:
+        return min(self._pinned[index], self._latest) if index < len(self._pinned) else self._latest
+
+    def _snapshot(self) -> list[Queue]:
+        return [copy.copy(queue) for queue in self._queues]
+
+    def _fill(self, index: int, rows: int) -> Filling:
+        self._open_queues(index)
         return fill(self._tasks, self._queues, rows, self._spec)
 
-    def _emit_training(self, index: int, filling: Filling) -> None:
-        taken, rows, fragments = filling.take(self._queues)
-        items = joined(taken)
+    def _open_queues(self, index: int) -> None:
+        """Gives the queues the batches that the shard may draw on, and has their lanes tokenize ahead."""
+        written = sum(usage.written for usage in self._usages)
+        ahead = tokens_ahead(self._spec, index * self._spec.rows_per_shard, self._planning.workers.count)
+        for queue in self._queues:
+            queue.allow(self._last_batch_of(index))
+            if isinstance(queue, LaneQueue):
+                share = self._usages[queue.number].written / written if written else queue.weight
+                queue.lane.expect(share * ahead - queue.stock.token_totals[-1])
+
+    def _emit_training(self, index: int, items: np.ndarray, rows: np.ndarray, fragments: np.ndarray) -> None:
         for number, usage in enumerate(self._usages):
-            usage.enter(items.compress(items["lane"] == number))
+            usage.add_training(items.compress(items["lane"] == number))
         self._emit(index, items, rows, fragments, self._parts)
 
     def _validation(self) -> None:
@@ -149,11 +237,10 @@ class PackedPlanner:
             runs = list(grouped(self._selection.validation.get(usage.lane.name, [])))
             pieces = {id(part): part for part, _ in runs}
             places = {key: at for at, key in enumerate(pieces)}
-            own = joined(
-                [items_of(part, indexes, places[id(part)], self._spec.seq_len) for part, indexes in runs]
-            )
+            own = joined([documents_of(part, indexes, places[id(part)]) for part, indexes in runs])
+            own = own if usage.lane.kind == "chat" else split_texts(own, self._spec.seq_len)
             own["lane"] = number
-            usage.enter(own, training=False)
+            usage.add_validation(own)
             taken.append(own)
             parts.append(list(pieces.values()))
         items = joined(taken)

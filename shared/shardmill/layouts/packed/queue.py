@@ -1,99 +1,27 @@
-"""A lane's items in seeded order, epoch after epoch, and the count of what the shards take of it.
+"""Items in the order in which shards take them. A queue holds about one shard's worth at a time.
 
-An item is a document or a part of one, no longer than a row. A queue holds one shard's worth and one window.
+`copy.copy` of a queue is a snapshot, which gives the same items whatever is taken from the original afterwards.
 """
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from shardmill.base.digests import draw
 from shardmill.base.documents import bounds_of
-from shardmill.base.models import Model
-from shardmill.base.shuffling import scramble
-from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
 from shardmill.lanes.selection import Selection
+from shardmill.layouts.packed.items import NO_ITEMS, documents_of, joined, shuffled, split_texts, units_of
 from shardmill.layouts.packed.tasks import array_digest
-from shardmill.layouts.shards import CONTINUED, UNFINISHED
-from shardmill.recipe.sets import PackedSpec, ShareUnit
-
-# `part` numbers the item's part within its lane, and `whole` is the length of its document.
-# An item that is `chained` is one of several from one text, and must be taken in its turn.
-ITEM = np.dtype(
-    [
-        *((name, "<u4") for name in ("part", "document", "offset", "length", "trained", "whole")),
-        *((name, "<u4") for name in ("reasoning", "epoch")),
-        ("lane", "<u2"),
-        ("flags", "<u2"),
-        ("chained", "?"),
-        ("repeat", "?"),
-    ]
-)
-NO_ITEMS = np.zeros(0, ITEM)
-
-
-def joined(groups: Sequence[np.ndarray]) -> np.ndarray:
-    """numpy copies records field by field, which is ten times as slow as copying their bytes."""
-    return np.concatenate([np.zeros(0, np.uint8), *(group.view(np.uint8) for group in groups)]).view(ITEM)
-
-
-def items_of(part: LanePiece, indexes: np.ndarray, number: int, width: int) -> np.ndarray:
-    """Of the documents at `indexes`, in that order. `number` is the part's within its lane."""
-    table, items = part.table[indexes], np.zeros(len(indexes), ITEM)
-    items["part"], items["document"] = number, indexes
-    items["whole"], items["reasoning"] = table["length"], table["reasoning"]
-    sizes = part.written()[indexes] if part.fit and table["length"].max(initial=0) > width else table
-    items["length"], items["trained"] = sizes["length"], sizes["trained"]
-    return items if part.fit else _split(items, width)
-
-
-def units_of(items: np.ndarray, unit: ShareUnit) -> np.ndarray:
-    """What each item adds to its lane's share."""
-    if unit == "documents":
-        return np.where(items["chained"], items["length"] / items["whole"], 1.0)
-    return items["length" if unit == "tokens" else "trained"].astype(np.float64)
-
-
-def document_numbers(items: np.ndarray) -> np.ndarray:
-    """Ascending numbers, equal for neighbours that are of one document."""
-    return np.cumsum(
-        (items["flags"] & CONTINUED == 0) | (np.diff(items["lane"], prepend=items["lane"][:1]) != 0)
-    )
-
-
-def _split(texts: np.ndarray, width: int) -> np.ndarray:
-    if texts["whole"].max(initial=0) <= width:
-        texts["trained"] = texts["length"] - 1
-        return texts
-    counts = -(-texts["whole"].astype(np.int64) // width)
-    owners, bounds = np.arange(len(texts)).repeat(counts), bounds_of(counts)
-    items, offsets = texts.take(owners), (np.arange(len(owners)) - bounds[owners]) * width
-    whole = items["whole"].astype(np.int64)
-    offsets -= whole - offsets == 1  # a last token is never left alone
-    stops = np.append(offsets[1:], 0)
-    stops[bounds[1:] - 1] = texts["whole"]
-    items["offset"], items["length"], items["trained"] = offsets, stops - offsets, stops - offsets - 1
-    items["flags"] = CONTINUED * (offsets > 0) + UNFINISHED * (stops < whole)
-    items["chained"] = items["flags"] != 0
-    return items
-
+from shardmill.recipe.sets import PackedSpec
 
 # Documents are shuffled across this many pieces, which the lane already takes in seeded order.
 WINDOW = 4
-
-
-def shuffled(items: np.ndarray, seed: int) -> np.ndarray:
-    """The items of one text stay together and in order."""
-    # The keys of different documents differ, so only a text's items need the slower, stable sort.
-    order = np.argsort(
-        scramble(seed, document_numbers(items)), kind="stable" if items["chained"].any() else None
-    )
-    return items.take(order)
 
 
 @dataclass
@@ -139,12 +67,12 @@ class Queue:
 
     def __init__(self, number: int, weight: float, spec: PackedSpec) -> None:
         self.number, self.weight, self._spec = number, weight, spec
-        self._horizon = -1
+        self._last_batch = -1
         self._hold(NO_ITEMS, 0.0)
 
-    def reveal(self, horizon: int) -> None:
-        """Lets the queue see batches up to `horizon`."""
-        self._horizon = max(horizon, self._horizon)
+    def allow(self, last_batch: int) -> None:
+        """Lets the queue draw on the batches up to this one."""
+        self._last_batch = max(last_batch, self._last_batch)
 
     def supply(self, units: float, epochs: int) -> int:
         """Queues `units` if the lane has them. Returns how many items are of the first `epochs` epochs."""
@@ -180,19 +108,19 @@ class LaneQueue(Queue):
         super().__init__(number, selection.weights[lane.name] or 0.0, spec)
         self.lane, self.parts, self._selection, self._seed = lane, list[LanePiece](), selection, seed
         self.documents = self.tokens = 0  # fit for training, among the parts so far
-        self._windows: list[range] = []
+        self._windows: list[range] = []  # snapshots share this and `parts`, which only grow
+        self._opened = 0  # how many of the windows this queue has reached
         self._epoch = self._next = 0  # the window that is queued next
-        self._ends: list[int] = []  # how many windows each earlier epoch covered
+        self._ends: tuple[int, ...] = ()  # how many windows each earlier epoch covered
         self._begun = 0  # the last epoch that a shard has drawn on
-        self._cached = (-1, NO_ITEMS)
 
-    def reveal(self, horizon: int) -> None:
+    def allow(self, last_batch: int) -> None:
         """New data comes before an epoch not yet begun."""
-        if horizon > self._horizon and self._epoch > self._begun:
+        if last_batch > self._last_batch and self._epoch > self._begun:
             self._epoch, self._next = self._begun, self._ends[self._begun]
-            del self._ends[self._begun :]
+            self._ends = self._ends[: self._begun]
             self._hold(self.items[self.items["epoch"] <= self._begun], self.stock.used)
-        super().reveal(horizon)
+        super().allow(last_batch)
 
     def take(self, chosen: np.ndarray, used: float) -> np.ndarray:
         items = super().take(chosen, used)
@@ -202,43 +130,58 @@ class LaneQueue(Queue):
     def _advance(self, epochs: int) -> np.ndarray | None:
         if self._epoch >= epochs:
             return None
-        fresh = self._next == len(self._windows) and self._open_window()
-        if self._next == len(self._windows):
+        fresh = self._next == self._opened and self._open_window()
+        if self._next == self._opened:
             if self._epoch + 1 >= epochs or not self.documents:
                 return None
-            self._ends.append(self._next)
+            self._ends += (self._next,)
             self._epoch, self._next = self._epoch + 1, 0
-        items, first = self._items(self._next), self.parts[self._windows[self._next][0]]
+        numbers = self._windows[self._next]
+        items = _window(
+            self.parts, numbers, self.lane, self.number, self._epoch, self._seed, self._spec.seq_len
+        )
         if fresh:
             self.documents += int(np.count_nonzero(items["offset"] == 0))
             self.tokens += int(items["length"].sum())
-        items = shuffled(items, draw(self._seed, first.file, first.piece, self._epoch))
-        items["epoch"], items["repeat"] = self._epoch, self._next < max(self._ends[-1:], default=0)
+        items["repeat"] = self._next < max(self._ends[-1:], default=0)
         self._next += 1
         return items
 
     def _open_window(self) -> bool:
         """A window never spans batches, so a refresh leaves the earlier ones as they were."""
-        start, last_batch = len(self.parts), self._horizon
-        while len(self.parts) < start + WINDOW and (
-            part := self._selection.piece(self.lane.name, len(self.parts), last_batch)
-        ):
-            self.parts.append(part)
-            last_batch = part.batch
-        if len(self.parts) > start:
+        if self._opened == len(self._windows):
+            start, last_batch = len(self.parts), self._last_batch
+            while len(self.parts) < start + WINDOW and (
+                part := self._selection.piece(self.lane.name, len(self.parts), last_batch)
+            ):
+                self.parts.append(part)
+                last_batch = part.batch
+            if len(self.parts) == start:
+                return False
             self._windows.append(range(start, len(self.parts)))
-        return len(self.parts) > start
-
-    def _items(self, window: int) -> np.ndarray:
-        if self._cached[0] != window:
-            self._cached = window, _window(self.parts, self._windows[window], self.number, self._spec.seq_len)
-        return self._cached[1]
+        if self.parts[self._windows[self._opened][0]].batch > self._last_batch:
+            return False
+        self._opened += 1
+        return True
 
 
-def _window(parts: Sequence[LanePiece], numbers: Iterable[int], lane: int, width: int) -> np.ndarray:
-    items = joined([items_of(parts[number], parts[number].kept()[0], number, width) for number in numbers])
-    items["lane"] = lane
-    return items
+def _window(
+    parts: Sequence[LanePiece],
+    numbers: Sequence[int],
+    lane: Lane,
+    number: int,
+    epoch: int,
+    seed: int,
+    width: int,
+) -> np.ndarray:
+    """The items of the lane's parts that have these numbers, with the documents in this epoch's order."""
+    items, first = (
+        joined([documents_of(parts[at], parts[at].kept()[0], at) for at in numbers]),
+        parts[numbers[0]],
+    )
+    items["lane"], items["epoch"] = number, epoch
+    items = shuffled(items, draw(seed, first.file, first.piece, epoch))
+    return items if lane.kind == "chat" else split_texts(items, width)
 
 
 STEP_TOKENS = 1 << 22
@@ -252,13 +195,14 @@ class SetQueue(Queue):
         self._lanes, self._seed = list(selection.lanes.values()), seed
         self.parts = [list(selection.training(lane.name)) for lane in self._lanes]
         self._batches = sorted({part.batch for parts in self.parts for part in parts})
-        self._steps: Iterator[np.ndarray] = iter(())
+        (self._steps,) = itertools.tee(iter(list[np.ndarray]()), 1)
 
     def _advance(self, epochs: int) -> np.ndarray | None:
-        while (
-            (items := next(self._steps, None)) is None and self._batches and self._batches[0] <= self._horizon
-        ):
-            self._steps = self._mixed(self._batches.pop(0))
+        self._steps = copy.copy(self._steps)  # a snapshot keeps its own place in the `tee`
+        while (items := next(self._steps, None)) is None and self._batches:
+            if self._batches[0] > self._last_batch:
+                break
+            (self._steps,), self._batches = itertools.tee(self._mixed(self._batches[0]), 1), self._batches[1:]
         return items
 
     def _mixed(self, batch: int) -> Iterator[np.ndarray]:
@@ -280,9 +224,10 @@ class SetQueue(Queue):
     def _epochs(self, lane: int, numbers: list[int]) -> Iterator[np.ndarray]:
         for epoch in range(self._lanes[lane].spec.repeat):
             for at in range(0, len(numbers), WINDOW):
-                items = _window(self.parts[lane], numbers[at : at + WINDOW], lane, self._spec.seq_len)
-                items["epoch"], items["repeat"], first = epoch, epoch > 0, self.parts[lane][numbers[at]]
-                yield shuffled(items, draw(self._seed, first.file, first.piece, epoch))
+                own, width = numbers[at : at + WINDOW], self._spec.seq_len
+                items = _window(self.parts[lane], own, self._lanes[lane], lane, epoch, self._seed, width)
+                items["repeat"] = epoch > 0
+                yield items
 
 
 def _in_steps(windows: Iterator[np.ndarray], total: int, count: int) -> Iterator[np.ndarray]:
@@ -299,58 +244,3 @@ def _in_steps(windows: Iterator[np.ndarray], total: int, count: int) -> Iterator
         held.append(items[at:])
     yield joined(held)
     yield from itertools.repeat(NO_ITEMS, count - step - 1)
-
-
-# A conversation's effort, and the fewest characters of reasoning that it takes.
-EFFORTS = {"none": 0, "low": 1, "medium": 1000, "high": 4000}
-
-
-class LaneState(Model):
-    """Where training shards have got to in a lane. The index keeps it among the set's details."""
-
-    epochs: float
-    epoch: int  # the one under way, from 0
-    documents_in_epoch: int
-    effort: dict[str, int]
-
-
-@dataclass
-class LaneUsage:
-    lane: Lane
-    account: OpenAccount = field(default_factory=OpenAccount)  # what to add to the lane's
-    documents: int = 0  # that were begun, repeats included
-    whole: int = 0  # their tokens, before any cut
-    written: int = 0
-    epoch: int = 0
-    in_epoch: int = 0
-    effort: np.ndarray = field(default_factory=lambda: np.zeros(len(EFFORTS), np.int64))
-
-    def enter(self, items: np.ndarray, training: bool = True) -> None:
-        begun = items.compress(items["offset"] == 0)
-        self.documents += len(begun)
-        self.whole += int(begun["whole"].sum())
-        self.written += int(items["length"].sum())
-        self.account.repeat(begun["whole"][begun["repeat"]])
-        if training and len(begun):
-            levels = np.searchsorted(list(EFFORTS.values()), begun["reasoning"], "right") - 1
-            self.effort += np.bincount(levels, minlength=len(EFFORTS))
-            if (epoch := int(begun["epoch"].max())) > self.epoch:
-                self.epoch, self.in_epoch = epoch, 0
-            self.in_epoch += int(np.count_nonzero(begun["epoch"] == self.epoch))
-
-    def settle(self) -> LaneState:
-        selected, account = self.lane.account, self.account
-        # Of all that was read, which is more than the queue has seen if validation documents lie far in.
-        available = selected.documents - (self.documents - self.effort.sum())
-        passes = self.effort.sum() * self.lane.fraction_read() / max(available, 1)
-        documents, tokens = selected.documents + account.documents, selected.tokens + account.tokens
-        account.drop_counted(documents - self.documents, tokens - self.whole, "not_needed")
-        account.cut["longer_than_row" if self.lane.kind == "chat" else "end_of_set"] += (
-            self.whole - self.written
-        )
-        return LaneState(
-            epochs=round(float(passes), 6),
-            epoch=self.epoch,
-            documents_in_epoch=self.in_epoch,
-            effort=dict(zip(EFFORTS, self.effort.tolist(), strict=True)),
-        )
