@@ -10,13 +10,13 @@ from shardmill.layouts.shards import Unreadable, read_file
 from shardmill.release.findings import Finding
 
 Fault = tuple[str, str]  # a check, and what the file does wrong
-Read = Callable[
+ReadShard = Callable[
     [memoryview], tuple[int, int, list[Fault]]
 ]  # from a file's bytes to its rows, their width and faults
 
 
 def check_shards(
-    folder: Path, names: list[str], pattern: re.Pattern[str], read: Read, workers: Workers
+    folder: Path, names: list[str], pattern: re.Pattern[str], read: ReadShard, workers: Workers
 ) -> Iterator[Finding]:
     shards = [match for match in map(pattern.fullmatch, names) if match]
     if all(match[1] == "val" for match in shards):
@@ -36,7 +36,7 @@ def check_shards(
                 yield Finding("token_counts", name, f"has rows of {width:,}, where others have {usual:,}")
 
 
-def _check_file(folder: Path, name: str, read: Read) -> tuple[int | None, list[Finding]]:
+def _check_file(folder: Path, name: str, read: ReadShard) -> tuple[int | None, list[Finding]]:
     """The width of the shard's rows, and the first row that breaks each rule."""
     try:
         rows, width, faults = read_file(folder, name, read)

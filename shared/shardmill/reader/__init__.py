@@ -9,7 +9,7 @@ from typing import Any
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import whole_number
 from shardmill.reader.batches import Batches
-from shardmill.reader.layouts import Layout
+from shardmill.reader.layouts import StoredSet
 from shardmill.reader.opening import read_local, read_set
 from shardmill.reader.state import first_phase
 
@@ -19,7 +19,7 @@ __all__ = ["Batches", "OpenSet", "open_set"]
 class OpenSet:
     """One set of one release. A later build does not change what it reads. It can be pickled."""
 
-    def __init__(self, contents: Layout) -> None:
+    def __init__(self, contents: StoredSet) -> None:
         self._contents = contents
 
     @property

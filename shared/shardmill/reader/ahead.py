@@ -66,7 +66,7 @@ class Ahead:
 
 
 def least_cache(contents: SetContents, pools: Sequence[Pool], world_size: int) -> int:
-    """The bytes under which a machine would download the same blocks again and again."""
+    """The smallest cache, in bytes, with which a machine need not download the same blocks again and again."""
     lanes: dict[int, list[Pool]] = {}
     for pool in pools:
         lanes.setdefault(id(pool.shards), []).append(pool)

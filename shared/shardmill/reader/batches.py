@@ -11,13 +11,13 @@ from shardmill.reader.ahead import Ahead, least_cache
 from shardmill.reader.arrays import Batch, arrange, sequence_lengths
 from shardmill.reader.cache import too_small
 from shardmill.reader.contents import groups
-from shardmill.reader.layouts import Layout
+from shardmill.reader.layouts import StoredSet
 from shardmill.reader.loaders import loader_worker, unwrapped
 from shardmill.reader.phases import DRAWS, Phase
 from shardmill.reader.pools import Pool, Validation
 from shardmill.reader.schedule import Drawn, Schedule
 from shardmill.reader.state import NOT_A_STATE, STATE_FORMAT, History, resume
-from shardmill.reader.trace import Document, Tracer
+from shardmill.reader.trace import StepTracer, TracedDocument
 
 if TYPE_CHECKING:
     from shardmill.reader.hugging_face import TransformersBatches
@@ -42,7 +42,7 @@ class Batches:
 
     def __init__(
         self,
-        contents: Layout,
+        contents: StoredSet,
         pools: Sequence[Pool],
         phase: Phase,
         rank: int,
@@ -102,18 +102,18 @@ class Batches:
         """Goes on from a saved state, or a StatefulDataLoader's, of any `world_size` and `batch_size`."""
         self._begin(*self._resumed(state, new_stage=False))
 
-    def trace(self, step: int, rank: int | None = None) -> list[Document]:
+    def trace(self, step: int, rank: int | None = None) -> list[TracedDocument]:
         """The documents that every rank, or one, reads at `step`: where each came from, and its text."""
-        return Tracer(self._contents, self._schedule, self._shift, self._end).documents(step, rank)
+        return StepTracer(self._contents, self._schedule, self._shift, self._end).documents(step, rank)
 
-    def steps_of(self, file: str, line: int, until: int | None = None) -> list[Document]:
+    def steps_of(self, file: str, line: int, until: int | None = None) -> list[TracedDocument]:
         """What `trace` says of a record, at each step before `until` that reads it.
 
         By default, that is up to the end of the epoch that the record's lane is in.
         """
         if self._validating:
             raise ShardmillError("`steps_of` finds the steps of training. Call it on `batches`.")
-        return Tracer(self._contents, self._schedule, self._shift, self._end).steps(
+        return StepTracer(self._contents, self._schedule, self._shift, self._end).steps(
             file, line, self._step, until
         )
 
@@ -171,7 +171,7 @@ class Batches:
         self._ahead: tuple[int, Ahead] | None = None
 
     def _begin_pass(self, number: int) -> None:
-        """Goes back to where they were made or loaded, or on to the epochs after so many passes of their own."""
+        """Pass 0 starts where the batches were made or loaded. Each later pass reads the next `epochs` epochs."""
         history, step = self._start
         if number and self._epochs and not self._validating:
             last = history.phases[-1]

@@ -62,7 +62,7 @@ class Cache:
                         download(claim)
                         self.keep([claim])
                         return mapped(claim.fileno(), size)
-                try:  # to wait for whoever is at it
+                try:  # to wait for the process that is downloading it
                     with open(f"{path}.partial", "rb", buffering=0) as file:
                         fcntl.flock(file, fcntl.LOCK_SH)
                         fcntl.flock(file, fcntl.LOCK_UN)
@@ -70,12 +70,12 @@ class Cache:
                     time.sleep(0 if os.path.exists(path) else 0.02)  # other downloads fill the cache
 
     def has(self, key: str, size: int) -> bool:
-        """It counts as a use."""
+        """Also marks the part as used just now."""
         return _touch(f"{self.folder}/{key}.{size}")
 
     @contextlib.contextmanager
     def claimed(self, entries: Sequence[tuple[str, int]]) -> Iterator[list[BinaryIO | None]]:
-        """A partial file for each key and size, unless the part is here, another is at it, or there is no room."""
+        """A partial file for each key and size, or None if it is here, is being downloaded, or has no room."""
         with contextlib.ExitStack() as stack:
             claims: list[BinaryIO | None] = [None] * len(entries)
             with self._counter() as counter:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from shardmill.base.numbers import MISSHAPEN
-from shardmill.reader.files import Part, Storage, digest_of
+from shardmill.reader.files import ByteRange, ReleaseFiles, digest_of
 from shardmill.shard_formats import Malformed
 from shardmill.shard_formats.checksums import BLOCK_SLOTS, block_table
 from shardmill.shard_formats.release import LOCK_FILE
@@ -54,7 +54,7 @@ class TokenFile:
     repeat: int = field(default=1, repr=False)
 
 
-class Block(NamedTuple):
+class LoadedBlock(NamedTuple):
     first: int  # in the set's line
     stop: int
     shard: Shard
@@ -76,7 +76,7 @@ class SetContents:
     unmasked_padding: ClassVar[bool] = False  # whether padding is known only by lying outside the spans
     separate_documents: ClassVar[bool] = False  # whether no token of a row depends on another document
 
-    files: Storage
+    files: ReleaseFiles
     token_files: list[TokenFile] = field(default_factory=list)
     summary: Any = None  # of its shards and tokenizer
     width: int | None = None  # of a row; in a `flat` set, the recipe's `seq_len`
@@ -84,7 +84,7 @@ class SetContents:
     pad_id: int = 0
     eos_id: int | None = None  # set only where boundaries are not stored
     removed: int = 0  # records that `shardmill remove` took out of it
-    loaded: dict[int, Block] = field(default_factory=dict)  # by their first slots
+    loaded: dict[int, LoadedBlock] = field(default_factory=dict)  # by their first slots
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "loaded": {}}
@@ -145,14 +145,14 @@ class SetContents:
     def block_sizes(self, firsts: np.ndarray) -> np.ndarray:
         return self._grid[1, np.searchsorted(self._grid[0], firsts, "right") - 1]
 
-    def block(self, first: int) -> Block:
+    def block(self, first: int) -> LoadedBlock:
         if (block := self.loaded.get(first)) is None:
             if len(self.loaded) >= LOADED:
                 self.loaded.clear()
             block = self.loaded[first] = self._load(first)
         return block
 
-    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int) -> Iterator[LoadedBlock]:
         first = int(self.block_of(np.array(start)))
         while first < stop:
             yield (block := self.block(first))
@@ -163,7 +163,7 @@ class SetContents:
         blocks = self.blocks(start, stop)
         return np.concatenate([getattr(b, role)[max(0, start - b.first) : stop - b.first] for b in blocks])
 
-    def parts(self, first: int) -> dict[str, Part]:
+    def parts(self, first: int) -> dict[str, ByteRange]:
         """What a block is read from, by role."""
         shard, at = self._shard_at(first)
         if not shard.blocks:
@@ -181,7 +181,7 @@ class SetContents:
                 **({"mask": (start, stop)} if "mask" in shard.files else {}),
             }
             return {
-                role: Part(shard.files[role], *ranges[role], checksum)
+                role: ByteRange(shard.files[role], *ranges[role], checksum)
                 for role, checksum in zip(ranges, sums, strict=True)
             }
         except MISSHAPEN:
@@ -197,7 +197,7 @@ class SetContents:
         number = bisect.bisect_right(self._grid[0], slot) - 1
         return self.shards[number], slot - int(self._grid[0, number])
 
-    def _load(self, first: int) -> Block:
+    def _load(self, first: int) -> LoadedBlock:
         shard, at = self._shard_at(first)
         data = {role: self.files.read(part) for role, part in self.parts(first).items()}
         spans = np.frombuffer(data.get("documents", b""), SPAN)
@@ -212,7 +212,7 @@ class SetContents:
             spans = spans[shard.first_span : shard.first_span + shard.spans]
         starts: Any = np.frombuffer(data["starts"], "<i8") if "starts" in data else spans["start"].view("<i8")
         starts = starts.astype(np.int64).data if len(starts) <= COPIED else starts
-        return Block(first, first + len(ids), shard, ids, mask, spans, starts, first - at - shard.start)
+        return LoadedBlock(first, first + len(ids), shard, ids, mask, spans, starts, first - at - shard.start)
 
     def entries(self, shards: Sequence[Shard], role: str, dtype: np.dtype | str) -> Iterator[np.ndarray]:
         """Each shard's part of its `documents` or `starts` file, which is read whole."""

@@ -24,7 +24,7 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Part(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes of a file that can be checked on their own."""
 
     name: str
@@ -38,7 +38,7 @@ class Part(NamedTuple):
         return self.checksum is None or zlib.crc32(data) == self.checksum
 
 
-class Storage:
+class ReleaseFiles:
     """Where a release's files are: in a folder, or at a URL."""
 
     root: Path | str  # for messages
@@ -58,17 +58,17 @@ class Storage:
     def noted(self, name: str) -> bool:
         raise NotImplementedError
 
-    def read(self, part: Part) -> memoryview:
+    def read(self, part: ByteRange) -> memoryview:
         """The part's bytes, which have passed their checksum."""
         raise NotImplementedError
 
-    def fetch_ahead(self, parts: Iterable[Part]) -> None:
+    def fetch_ahead(self, parts: Iterable[ByteRange]) -> None:
         """Starts on parts that will soon be read."""
 
-    def whole(self, name: str) -> Part:
+    def whole(self, name: str) -> ByteRange:
         if self.hashes is not None and name not in self.hashes:
             raise self.damaged(name, f"is not listed in {MANIFEST_FILE}")
-        return Part(name, 0, None, None if self.hashes is None else self.hashes[name])
+        return ByteRange(name, 0, None, None if self.hashes is None else self.hashes[name])
 
     def read_manifest(self, data: bytes) -> None:
         lines = re.findall(r"^([0-9a-fA-F]{64}) [ *](?:\./)?(.+?)\r?$", data.decode(errors="replace"), re.M)
@@ -84,7 +84,7 @@ def refuse_outside(name: str) -> None:
         raise ShardmillError(f"{name!r} is not a plain path inside the release.")
 
 
-class Files(Storage):
+class LocalFiles(ReleaseFiles):
     """The first files stay mapped, and so outlive their release. Others must be unchanged when mapped."""
 
     root: Path
@@ -92,7 +92,7 @@ class Files(Storage):
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.root = root
-        self._checked: set[Part] = set()
+        self._checked: set[ByteRange] = set()
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._kept: dict[str, memoryview] = {}
         self._recent: dict[str, memoryview] = {}
@@ -124,7 +124,7 @@ class Files(Storage):
     def size(self, name: str) -> int:
         return self._stamps[name][1]
 
-    def read(self, part: Part) -> memoryview:
+    def read(self, part: ByteRange) -> memoryview:
         data = self.buffer(part.name)[part.start : part.stop]
         if part not in self._checked:
             if not part.holds(data):

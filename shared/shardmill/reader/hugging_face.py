@@ -15,7 +15,7 @@ from shardmill.reader.loaders import loader_worker
 NO_PASS = -1
 
 
-class Inputs(dict[str, Any]):
+class ModelInputs(dict[str, Any]):
     """A model's keyword arguments."""
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
@@ -23,10 +23,10 @@ class Inputs(dict[str, Any]):
         return type(self)(self | {k: v.to(device, non_blocking=non_blocking) for k, v in tensors.items()})
 
 
-class Row(UserDict[str, Any]):
+class TrainerInputs(UserDict[str, Any]):
     """The same for `Trainer`, which would take `position_ids` out of a dict for a model that does not name them."""
 
-    to = Inputs.to
+    to = ModelInputs.to
 
 
 class TransformersBatches(torch.utils.data.IterableDataset):
@@ -52,7 +52,7 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         if not number and not self._batches._validating:
             guard(None, self._flatten, self._unpacks)
 
-    def __iter__(self) -> Iterator[Inputs]:
+    def __iter__(self) -> Iterator[ModelInputs]:
         # Each evaluation reads the whole of a validation split.
         batches = copy.copy(self._batches) if self._batches._validating else self._batches
         if self._pass != NO_PASS and not batches._validating:
@@ -61,7 +61,7 @@ class TransformersBatches(torch.utils.data.IterableDataset):
         alone = self._single and bool(self._pass != NO_PASS)
         if alone and (loader_worker() or [0])[0]:
             return iter(())
-        kind, flatten = (Row, False) if alone else (Inputs, self._flatten)
+        kind, flatten = (TrainerInputs, False) if alone else (ModelInputs, self._flatten)
         return _Iterator(batches, lambda: kind(self._inputs(batches._next(False, alone), flatten)))
 
     def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""All that the reader knows of each layout. A new one is a class here, and an entry in `LAYOUTS`."""
+"""How each layout's files become a line of slots, and pools to draw from. A layout is a class in `LAYOUTS`."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from shardmill.reader.pools import (
     ChatLane,
     CompressedRows,
     Pool,
-    Rows,
+    RowPool,
     TextLane,
     Validation,
     conversations,
@@ -28,7 +28,7 @@ from shardmill.shard_formats.spans import SPAN
 CHECKED_WHOLE = 1 << 24  # slots
 
 
-class Layout(SetContents):
+class StoredSet(SetContents):
     """A set's files, and the pools that batches are drawn from."""
 
     def training(self, seq_len: int | None, shift: bool, weights: Mapping[str, float] | None) -> list[Pool]:
@@ -43,16 +43,21 @@ class Layout(SetContents):
         )
         return [
             Shard(
-                *(natural(entry["slots"]), dict(entry["files"]), entry["split"] == "train"),
-                *(natural(entry["spans"]), str(entry["fingerprint"])),
-                *(natural(entry.get("start", 0)), natural(entry.get("first_span", 0))),
-                *(entry.get("blocks", "") if by_blocks else "", tuple(entry["lanes"])),
+                slots=natural(entry["slots"]),
+                files=dict(entry["files"]),
+                train=entry["split"] == "train",
+                spans=natural(entry["spans"]),
+                fingerprint=str(entry["fingerprint"]),
+                start=natural(entry.get("start", 0)),
+                first_span=natural(entry.get("first_span", 0)),
+                blocks=entry.get("blocks", "") if by_blocks else "",
+                lanes=tuple(entry["lanes"]),
             )
             for entry in record["shards"]
         ]
 
 
-class FlatSet(Layout):
+class FlatSet(StoredSet):
     """A token file is a lane, in one file or in one for each shard. The reader cuts the windows."""
 
     layout = "flat"
@@ -77,12 +82,9 @@ class FlatSet(Layout):
             # The tail begins inside a validation document, and training stops before that document.
             tail = max(0, slots - natural(tails.get(name, record["spec"]["val_tokens"])))
             stop = min(tail, sum(shard.slots for shard in shards if shard.train))
-            self.token_files.append(
-                TokenFile(
-                    *(name, slots, paths["ids"], paths.get("mask"), paths["documents"], None),
-                    *(weight_of(lane["weight"]), stop, tail, shards, natural(lane.get("repeat", 1))),
-                )
-            )
+            weight, repeat = weight_of(lane["weight"]), natural(lane.get("repeat", 1))
+            files = paths["ids"], paths.get("mask"), paths["documents"], None
+            self.token_files.append(TokenFile(name, slots, *files, weight, stop, tail, shards, repeat))
 
     def read_folder(self, names: list[str]) -> None:
         files, id_bytes = self.files, flat.id_bytes_in(names) or 4
@@ -171,11 +173,11 @@ class FlatSet(Layout):
         return lane
 
 
-class ShardedSet(Layout):
+class ShardedSet(StoredSet):
     """A token file is a shard of rows, which are mixed already."""
 
     names: ClassVar[re.Pattern[str]]  # of its shards: the split, and the number
-    pool: ClassVar[type[Rows]]
+    pool: ClassVar[type[RowPool]]
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
         raise NotImplementedError
@@ -285,7 +287,7 @@ class RowsSet(ShardedSet):
 
     layout = "rows"
     names = rows.NAME
-    pool = Rows
+    pool = RowPool
     dtype, header, unmasked_padding = rows.DTYPE, npy.HEADER_BYTES, True
 
     def shape(self, buffer: memoryview) -> tuple[int, int]:
@@ -306,4 +308,5 @@ class RowsSet(ShardedSet):
         return np.logical_or.accumulate(ids[:, ::-1] != self.pad_id, axis=1)[:, ::-1]
 
 
-LAYOUTS: dict[str, type[Layout]] = {each.layout: each for each in (FlatSet, PackedSet, RowsSet)}
+LAYOUTS: dict[str, type[StoredSet]] = {each.layout: each for each in (FlatSet, PackedSet, RowsSet)}
+Layout = StoredSet

@@ -12,8 +12,8 @@ from typing import Any
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import MISSHAPEN, natural
-from shardmill.reader.files import Files, Storage
-from shardmill.reader.layouts import LAYOUTS, Layout
+from shardmill.reader.files import LocalFiles, ReleaseFiles
+from shardmill.reader.layouts import LAYOUTS, StoredSet
 from shardmill.shard_formats import Malformed
 from shardmill.shard_formats.release import FORMAT, INDEX_FILE, LARGEST_JSON, LOCK_FILE, MANIFEST_FILE
 
@@ -22,7 +22,7 @@ TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer/tokenizer.model")
 ATTEMPTS, PAUSE = 50, 0.02  # seconds
 
 
-def read_local(folder: str | os.PathLike[str], name: str | None, eos_id: int | None) -> Layout:
+def read_local(folder: str | os.PathLike[str], name: str | None, eos_id: int | None) -> StoredSet:
     """Opens it again if a build swapped the release meanwhile, so the result is the old release or the new."""
     path = Path(os.path.realpath(folder))
     for _ in range(ATTEMPTS):
@@ -57,12 +57,12 @@ def _releases_above(folder: Path) -> list[tuple[int, int, int]]:
     return found
 
 
-def _read_indexed(folder: Path, name: str | None) -> Layout | None:
+def _read_indexed(folder: Path, name: str | None) -> StoredSet | None:
     """None if no index in `folder` or above it describes the folder."""
     root = next((above for above in (folder, *folder.parents) if os.path.isfile(above / INDEX_FILE)), None)
     if root is None:
         return None
-    files = Files(root)
+    files = LocalFiles(root)
     for file in (INDEX_FILE, MANIFEST_FILE, LOCK_FILE, *TOKENIZER_FILES):
         if os.path.isfile(root / file) and files.add(file) > LARGEST_JSON:
             raise files.damaged(file, f"is damaged: it has more than {LARGEST_JSON:,} bytes")
@@ -74,7 +74,7 @@ def _read_indexed(folder: Path, name: str | None) -> Layout | None:
     return read_set(files, bytes(files.read(files.whole(INDEX_FILE))), folder.relative_to(root), name)
 
 
-def read_set(files: Storage, data: bytes, folder: Path, name: str | None) -> Layout | None:
+def read_set(files: ReleaseFiles, data: bytes, folder: Path, name: str | None) -> StoredSet | None:
     """`data` is the index, and `folder` is within the release. None if it has no set there."""
     try:
         index = json.loads(data)
@@ -88,7 +88,7 @@ def read_set(files: Storage, data: bytes, folder: Path, name: str | None) -> Lay
         raise files.damaged(INDEX_FILE, "is damaged") from None
 
 
-def _choose(sets: dict[str, Any], files: Storage, folder: Path, name: str | None) -> Any:
+def _choose(sets: dict[str, Any], files: ReleaseFiles, folder: Path, name: str | None) -> Any:
     here = [key for key, record in sets.items() if Path(record["spec"]["folder"] or "") == folder]
     if not here and folder.parts:
         return None
@@ -101,7 +101,7 @@ def _choose(sets: dict[str, Any], files: Storage, folder: Path, name: str | None
     return sets[chosen[0]]
 
 
-def _contents(files: Storage, record: dict[str, Any], tokenizer: dict[str, Any]) -> Layout:
+def _contents(files: ReleaseFiles, record: dict[str, Any], tokenizer: dict[str, Any]) -> StoredSet:
     spec, special = record["spec"], tokenizer["special"]
     if spec["layout"] not in LAYOUTS:
         raise ShardmillError(
@@ -128,7 +128,7 @@ def layouts_in(names: list[str]) -> list[str]:
     return [name for name, layout in LAYOUTS.items() if layout.recognizes(names)]
 
 
-def _read_original(folder: Path, name: str | None, eos_id: int | None) -> Layout:
+def _read_original(folder: Path, name: str | None, eos_id: int | None) -> StoredSet:
     names = sorted(os.listdir(folder))
     layouts = layouts_in(names)
     if not layouts:
@@ -140,7 +140,7 @@ def _read_original(folder: Path, name: str | None, eos_id: int | None) -> Layout
         raise ShardmillError(
             f"{folder} has no index, so its sets go by layout. Pass `name`, one of: {layouts}."
         )
-    contents = LAYOUTS[chosen[0]](files := Files(folder), eos_id=eos_id)
+    contents = LAYOUTS[chosen[0]](files := LocalFiles(folder), eos_id=eos_id)
     contents.read_folder(names)
     # The digest covers sizes and both ends of each file. Reading everything would make opening slow.
     total = hashlib.sha256(repr(contents.token_files).encode())

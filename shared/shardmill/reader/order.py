@@ -61,7 +61,7 @@ class Grid(Windows):
         return np.clip(-((self.first - slots) // self.stride), 0, self.size)
 
 
-class Listed(Windows):
+class ListedWindows(Windows):
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
         self._bounds, self.size = np.stack([starts, stops]), len(starts)
 
@@ -72,7 +72,7 @@ class Listed(Windows):
         return np.searchsorted(self._bounds[0], slots)
 
 
-class Chosen(Windows):
+class ChosenWindows(Windows):
     def __init__(self, windows: Windows, numbers: Ranges) -> None:
         self._windows, self._numbers, self.size = windows, numbers, numbers.size
 

@@ -22,8 +22,8 @@ class Share(NamedTuple):
     weight: float
     extent: Any
     size: int = 0  # the windows of a whole epoch
-    left: int = 0  # those of the epoch that is under way
-    carried: list[Any] | None = None  # that epoch, after a rewrite of the pool
+    left: int = 0  # the windows that the current epoch has not yet read
+    carried: list[Any] | None = None  # what is left of that epoch, if the pool was rewritten
 
 
 class Phase(NamedTuple):
@@ -34,7 +34,8 @@ class Phase(NamedTuple):
     world_size: int
     seed: int
     shares: tuple[Share, ...]
-    # Above 0, it has only other sizes than the phase before, and the rest holds for the draw so many before its own.
+    # A phase that only changes the batch size or the ranks goes on with the order of the one before it. That order
+    # began `skipped` draws earlier, and `shares`, `done` and `into` describe that earlier draw.
     skipped: int = 0
     done: int = 0  # the stage's epochs before it. What an earlier stage left is epoch -1
     into: int = 0  # the draws of the epoch that is under way
@@ -96,7 +97,7 @@ class Phase(NamedTuple):
         return (self.done, self.into + draws) if epochs < 0 else (self._first_whole + epochs, draws)
 
     def end(self, epochs: int | None) -> int:
-        """The draw at which the stage has had so many."""
+        """The draw at which the stage has had that many epochs."""
         if epochs is None:
             return DRAWS
         whole = epochs - self._first_whole
@@ -128,7 +129,7 @@ class Phase(NamedTuple):
         return [share.left for share in self.shares]
 
 
-class Place(NamedTuple):
+class PoolPosition(NamedTuple):
     """Where a run stands in a pool."""
 
     rest: Rest | None = None
@@ -138,7 +139,7 @@ class Place(NamedTuple):
 class Cursor:
     """One pool in one phase: the rest of an epoch if there is one, and then whole epochs."""
 
-    def __init__(self, pool: Pool, phase: Phase, lane: int, place: Place) -> None:
+    def __init__(self, pool: Pool, phase: Phase, lane: int, place: PoolPosition) -> None:
         self.pool, self.phase, self.lane, self.extent = pool, phase, lane, phase.shares[lane].extent
         self.shuffle, (rest, self.epoch) = self.shuffled(None, None), place
         if rest and rest.extent != self.extent:
@@ -180,24 +181,24 @@ class Cursor:
         return max(0, -(-(draws - self.left) // self.size))
 
     def draws(self, start: int, stop: int, epochs: int) -> Iterator[int]:
-        """Those that may take any of these slots, in the rest and in so many whole epochs."""
+        """The draws that may read these slots, in the rest of the current epoch and in `epochs` whole ones."""
         if self.rest:
             yield from self._of_rest.draws(self.rest.find(start, stop)).tolist()
         for later in range(epochs):
             places = self.shuffle.find(self.epoch + later, start, stop)
             yield from (self.left + later * self.size + self._of_whole.draws(places)).tolist()
 
-    def place(self, draw: int, taken: int) -> Place:
-        """Where the run's `draw` leaves it. In counted epochs, a pool that is through waits for the others."""
+    def place(self, draw: int, taken: int) -> PoolPosition:
+        """The pool's position at the run's `draw`. In counted epochs, all pools begin their next epoch together."""
         if self.phase.counted:
             epochs, inside = self.phase.position(draw)
         else:
             epochs, inside = (-1, taken) if taken < self.left else divmod(taken - self.left, self.size)
         if epochs < 0:
             rest = self.rest and replace(self.rest, left=self.rest.left.without(*self._of_rest.taken(taken)))
-            return Place(rest, self.epoch)
+            return PoolPosition(rest, self.epoch)
         if not inside:
-            return Place(None, self.epoch + epochs)
+            return PoolPosition(None, self.epoch + epochs)
         rest = Rest.whole(self.shuffle, self.epoch + epochs, self.extent)
         left = rest.left.without(*self._of_whole.taken(taken - self.left - epochs * self.size))
-        return Place(replace(rest, left=left), rest.epoch + 1)
+        return PoolPosition(replace(rest, left=left), rest.epoch + 1)

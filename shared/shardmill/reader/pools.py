@@ -1,7 +1,8 @@
 """A pool is what training goes through once in an epoch: a lane's windows, or a set's rows.
 
-Its slots lie in one line. An append only makes the line longer, so a pool can give the windows that it had at any
-earlier `extent`, and those that were added since. `rewrites.py` deals with any other change.
+A pool numbers its slots from 0, across its shards: that range is its line. Appended data only makes the line longer,
+so a pool can give the windows that it had at any earlier size (its `extent`), and those that were added since.
+`rewrites.py` deals with any other change.
 """
 
 import copy
@@ -16,7 +17,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import natural
 from shardmill.reader.contents import SetContents, Shard
 from shardmill.reader.files import digest_of
-from shardmill.reader.order import MOST_STREAMS, Grid, InOrder, Listed, Shuffle, Streams, Windows
+from shardmill.reader.order import MOST_STREAMS, Grid, InOrder, ListedWindows, Shuffle, Streams, Windows
 from shardmill.reader.sampling import Ranges, locate
 
 # These three decide the order, so a change to one needs a new format of states.
@@ -30,7 +31,7 @@ class Pool:
     kind: ClassVar[str]  # saved in states
     streams: ClassVar[tuple[int, int]] = 64, MOST_STREAMS  # the fewest and the most
     name = ""  # of its lane, if it is one
-    difference = "its shards hold other documents"  # for a state that it does not continue
+    difference = "its shards hold other documents"  # the message for a state that was saved on other data
     weight = 1.0  # 0 in a set with no `mix`, where it is drawn by its size
     exact = False  # whether its windows hold every token once, with padding where they must
     hidden: Ranges | None = None  # slots that are never trained
@@ -41,7 +42,7 @@ class Pool:
     extent: Any  # how much data it has, in plain JSON values
 
     def windows(self, extent: Any, since: Any = None, offset: int | None = None) -> Windows:
-        """Those at `extent` that it lacked at `since`, in an epoch that moved them by `offset`."""
+        """The windows at `extent` that did not exist at the extent `since`. The epoch has moved them by `offset`."""
         raise NotImplementedError
 
     def shuffle(self, windows: Windows, seed: int, lane: int) -> Shuffle:
@@ -58,19 +59,19 @@ class Pool:
         return np.diff(np.append(np.arange(0, windows.size, size), windows.size))
 
     def slots(self, starts: np.ndarray) -> np.ndarray:
-        """Where these slots of its line are in the set's."""
+        """Converts slots of the pool's line to slots of the set's line."""
         raise NotImplementedError
 
     def in_line(self, slot: int) -> int | None:
-        """Where a slot of the set's line is in its own, if it is."""
+        """Converts a slot of the set's line to the pool's. None if the slot is outside the pool."""
         raise NotImplementedError
 
     def still_has(self, extent: Any) -> bool:
-        """Whether its line begins as it did at an extent of its history."""
+        """Whether the data that it had at an earlier `extent` is unchanged."""
         return True
 
     def own(self, bounds: np.ndarray) -> np.ndarray:
-        """The part of each window that no other window of an epoch is there to train."""
+        """Windows may overlap. Gives the part of each that only this window trains in an epoch."""
         return bounds
 
     def mark(self) -> list[Any]:
@@ -78,7 +79,7 @@ class Pool:
         raise NotImplementedError
 
     def continues(self, mark: list[Any], exactly: bool) -> bool:
-        """Whether it begins with the data that `mark` was made from: `exactly`, in the same shards too."""
+        """Whether it begins with the data that `mark` was made from. With `exactly`, the shards must be equal too."""
         return mark == self.mark()
 
     def outline(self) -> dict[str, Any]:
@@ -169,7 +170,7 @@ class ChatLane(TextLane):
     def __init__(self, contents: SetContents, number: int, width: int, stride: int, exact: bool) -> None:
         super().__init__(contents, number, width, stride, exact)
         self._bounds = conversations(contents, number, 0, self.extent)
-        self._listed: dict[tuple[int, int | None], Listed] = {}
+        self._listed: dict[tuple[int, int | None], ListedWindows] = {}
         self._trains: dict[int, bool] = {}  # whether the window at each long conversation reaches a reply
         self._readable = True
         if not self.windows(self.extent).size:
@@ -193,7 +194,7 @@ class ChatLane(TextLane):
             # Every conversation trains a token, so only a window that cuts its first one can be all prompt.
             cut = np.flatnonzero(bounds[openers + 1] - starts > self.width)
             useful[cut] = self._reach_replies(starts[cut].tolist())
-            self._listed[extent, since] = Listed(
+            self._listed[extent, since] = ListedWindows(
                 starts[useful], np.minimum(stops, starts + self.width)[useful]
             )
         return self._listed[extent, since]
@@ -254,7 +255,7 @@ def tile(bounds: np.ndarray, width: int) -> np.ndarray:
     return np.array(openers, np.int64)
 
 
-class Rows(Pool):
+class RowPool(Pool):
     """The training shards' rows. The extent is the number of shards, and the last one's rows and fingerprint."""
 
     kind = "rows"
@@ -307,7 +308,7 @@ class Rows(Pool):
         return earlier
 
 
-class CompressedRows(Rows):
+class CompressedRows(RowPool):
     """A compressed shard is inflated whole, so it is one chunk, and few are open at a time."""
 
     kind, streams = "compressed", (4, 8)
@@ -341,7 +342,7 @@ class Validation(Pool):
     ) -> None:
         """`parts` are starts and stops in each token file."""
         bounds = [np.stack(own) + contents.firsts[number] for number, own in parts.items()]
-        self._windows = Listed(*np.concatenate([np.zeros((2, 0), np.int64), *bounds], axis=1))
+        self._windows = ListedWindows(*np.concatenate([np.zeros((2, 0), np.int64), *bounds], axis=1))
         self.contents, self.width, self.hidden = contents, width, hidden
         self.shards = [s for number in parts for s in contents.token_files[number].shards if not s.train]
         if not self._windows.size:

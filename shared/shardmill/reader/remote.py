@@ -16,7 +16,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.mapping import mapped
 from shardmill.base.numbers import MISSHAPEN, natural
 from shardmill.reader.cache import Cache
-from shardmill.reader.files import Part, Storage, refuse_outside
+from shardmill.reader.files import ByteRange, ReleaseFiles, refuse_outside
 from shardmill.reader.transports import (
     ATTEMPTS,
     Absent,
@@ -24,7 +24,7 @@ from shardmill.reader.transports import (
     Fsspec,
     Http,
     Hub,
-    Interrupted,
+    Transient,
     Transport,
     shown_url,
     with_retries,
@@ -39,13 +39,13 @@ FEW_ATTEMPTS = 3  # for the first request, and for bytes that are wrong
 _HUB = re.compile(r"(?:hf://|https://huggingface\.co/)datasets/([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
 
 
-class RemoteFiles(Storage):
+class RemoteFiles(ReleaseFiles):
     def __init__(self, url: str, revision: str | None, cache: Cache) -> None:
         super().__init__()
         self.root, self.cache_limit, self._cache = shown_url(url), cache.limit, cache
         self._objects: dict[str, str] = {}  # what files are stored as, where that is not their own name
         self._sizes: dict[str, int] = {}
-        self._checked: set[Part] = set()
+        self._checked: set[ByteRange] = set()
         self._ahead: _Threads | None = None
         self._transport: Transport
         try:
@@ -79,7 +79,7 @@ class RemoteFiles(Storage):
     def noted(self, name: str) -> bool:
         return name in (self.hashes or ())
 
-    def read(self, part: Part) -> memoryview:
+    def read(self, part: ByteRange) -> memoryview:
         key, size = self._entry(part)
         while True:
             data = self._cache.read(key, size, functools.partial(self._download, part, size, ATTEMPTS))
@@ -88,10 +88,10 @@ class RemoteFiles(Storage):
                 return data
             self._cache.discard(key, size)
 
-    def fetch_ahead(self, parts: Iterable[Part]) -> None:
+    def fetch_ahead(self, parts: Iterable[ByteRange]) -> None:
         """Parts that follow one another in a file come in one request."""
-        runs: list[list[Part]] = []
-        last: dict[str, list[Part]] = {}
+        runs: list[list[ByteRange]] = []
+        last: dict[str, list[ByteRange]] = {}
         for part in parts:
             if part.stop is not None and self._cache.has(*self._entry(part)):
                 continue
@@ -109,8 +109,8 @@ class RemoteFiles(Storage):
             self._ahead = _Threads(self._fetch)
         self._ahead.add(runs)
 
-    def _fetch(self, run: list[Part]) -> None:
-        """Makes few attempts, since `read` tries again and tells."""
+    def _fetch(self, run: list[ByteRange]) -> None:
+        """Makes few attempts and raises nothing, since `read` tries again and reports the error."""
         with contextlib.suppress(ShardmillError, OSError):
             entries = [self._entry(part) for part in run]
             if all(self._cache.has(*entry) for entry in entries):
@@ -121,7 +121,7 @@ class RemoteFiles(Storage):
                     if mine:
                         self._fetch_claimed([(part, size, file) for part, (_, size), file in group if file])
 
-    def _fetch_claimed(self, run: list[tuple[Part, int, BinaryIO]]) -> None:
+    def _fetch_claimed(self, run: list[tuple[ByteRange, int, BinaryIO]]) -> None:
         (first, size, file), stop = run[0], run[-1][0].start + run[-1][1]
         if len(run) == 1:
             self._download(first, size, 2, file)
@@ -136,12 +136,12 @@ class RemoteFiles(Storage):
                 self._checked.add(part)
         return self._cache.keep(right)
 
-    def _entry(self, part: Part) -> tuple[str, int]:
+    def _entry(self, part: ByteRange) -> tuple[str, int]:
         """Its key and size. The key is from the content, so releases and URLs share what they have alike."""
         stop = self.size(part.name) if part.stop is None else part.stop
         return f"{str(self.whole(part.name).checksum)[:24]}{part.start:012x}", stop - part.start
 
-    def _download(self, part: Part, size: int, attempts: int, file: BinaryIO) -> None:
+    def _download(self, part: ByteRange, size: int, attempts: int, file: BinaryIO) -> None:
         def done() -> int:
             return file.seek(0, os.SEEK_END)
 
@@ -160,7 +160,7 @@ class RemoteFiles(Storage):
             file.truncate(0)
         raise self._wrong(part.name)
 
-    def _get(self, part: Part) -> bytes:
+    def _get(self, part: ByteRange) -> bytes:
         for _ in range(FEW_ATTEMPTS):
             data = self._retried(part.name, lambda: self._transport.get(self._object(part.name)))
             if part.holds(data):
@@ -224,7 +224,7 @@ class RemoteFiles(Storage):
             raise ShardmillError(f"{self.root} has no release {revision or 'now'}. It keeps: {kept}.")
         self.revision, listing = chosen[0]["release"], chosen[0]["listing"]
         refuse_outside(listing)
-        files = json.loads(self._get(Part(f"{OBJECTS}/{listing}", 0, None, listing[:64])))["files"]
+        files = json.loads(self._get(ByteRange(f"{OBJECTS}/{listing}", 0, None, listing[:64])))["files"]
         self.hashes = {name: bytes.fromhex(file["sha256"]).hex() for name, file in files.items()}
         self._sizes = {name: natural(file["size"]) for name, file in files.items()}
         self._objects = {
@@ -251,7 +251,7 @@ class RemoteFiles(Storage):
             except ValueError:
                 if (garbled := garbled + 1) > 1 and name == POINTER_FILE:
                     return None
-                raise Interrupted("it is not JSON") from None
+                raise Transient("it is not JSON") from None
 
         return with_retries(f"{self.root}/{name}", attempt, attempts)
 
@@ -280,12 +280,12 @@ def _write(file: BinaryIO, data: memoryview) -> None:
 class _Threads:
     """Works through runs of parts in order. Its threads end when there are none, and never keep the process alive."""
 
-    def __init__(self, work: Callable[[list[Part]], None]) -> None:
+    def __init__(self, work: Callable[[list[ByteRange]], None]) -> None:
         self.process, self._work = os.getpid(), work
-        self._queue: collections.deque[list[Part]] = collections.deque()
+        self._queue: collections.deque[list[ByteRange]] = collections.deque()
         self._lock, self._running = threading.Lock(), 0
 
-    def add(self, runs: Iterable[list[Part]]) -> None:
+    def add(self, runs: Iterable[list[ByteRange]]) -> None:
         with self._lock:
             self._queue.extend(runs)
             more = min(THREADS - self._running, len(self._queue))

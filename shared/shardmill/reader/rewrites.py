@@ -1,8 +1,8 @@
 """Goes on with an epoch in a pool whose documents have moved: after a removal, or a new last `packed` shard.
 
-A state holds an outline of each pool, with the record that each span was of. From it and the phases follows what the
-epoch has read of each record, and so which slots of the new release it has had. The rest of the epoch is the new
-windows that hold anything else, and they train only that.
+A state holds an outline of each pool, which names the record of each span. The outline and the phases tell which
+tokens of each record the epoch has read, and so which slots of the new release count as read. The rest of the epoch
+is the new windows that hold any unread slot, and only those slots are trained.
 """
 
 import zlib
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.numbers import natural
-from shardmill.reader.order import Chosen, Rest
-from shardmill.reader.phases import Phase, Place
+from shardmill.reader.order import ChosenWindows, Rest
+from shardmill.reader.phases import Phase, PoolPosition
 from shardmill.reader.pools import ChatLane, CompressedRows, Pool
 from shardmill.reader.sampling import Ranges, as_text, from_text, keys_of
 from shardmill.shard_formats.spans import SPAN
@@ -24,7 +24,7 @@ RECORD_SLOTS = 1 << 36
 
 
 def outline_of(pool: Pool) -> dict[str, Any]:
-    """A larger `packed` set has the spans of its last shard, and any other has none."""
+    """Past `OUTLINED` spans, a `packed` set keeps only those of its last shard, and other sets keep none."""
     outline = pool.outline() | {"removed": pool.contents.removed}
     if sum(shard.spans for shard in pool.contents.shards if shard.train) <= OUTLINED:
         first = 0
@@ -40,7 +40,7 @@ def outline_of(pool: Pool) -> dict[str, Any]:
 
 
 def _spans(pool: Pool, first: int) -> np.ndarray:
-    """Those of its training shards from `first` on, in its line, and with lanes by their names."""
+    """The spans of the training shards from `first` on. `start` is in the pool's line, and `lane` a name's hash."""
     shards = [shard for shard in pool.shards if shard.train]
     at, found = sum(shard.slots for shard in shards[:first]), [np.zeros(0, SPAN)]
     for shard, spans in zip(
@@ -75,7 +75,7 @@ class Rewrite:
             self.known = pool.contents.removed > outline["removed"] and not isinstance(pool, ChatLane)
         self.earlier = pool.as_it_was(outline, starts)
 
-    def carried(self, place: Place) -> list[Any]:
+    def carried(self, place: PoolPosition) -> list[Any]:
         """What `place_of` needs, in plain JSON values."""
         if not (rest := place.rest):
             return [place.epoch]
@@ -103,19 +103,19 @@ class Rewrite:
         return Ranges.whole(end) - unread | (rest.read or Ranges.whole(0))
 
 
-def place_of(pool: Pool, phase: Phase, lane: int) -> Place:
+def place_of(pool: Pool, phase: Phase, lane: int) -> PoolPosition:
     """Where a phase begins in a pool that was rewritten before it."""
     share = phase.shares[lane]
     epoch, *more = share.carried or []
     if not more:
-        return Place(None, natural(epoch))
+        return PoolPosition(None, natural(epoch))
     offset, read, left = more
-    windows = Chosen(pool.windows(share.extent, None, natural(offset)), Ranges.parse(left))
+    windows = ChosenWindows(pool.windows(share.extent, None, natural(offset)), Ranges.parse(left))
     shuffle = pool.shuffle(windows, phase.seed, lane)
     rest = Rest(
         shuffle, natural(epoch - 1), share.extent, offset, Ranges.whole(windows.size), (), Ranges.parse(read)
     )
-    return Place(rest, epoch)
+    return PoolPosition(rest, epoch)
 
 
 class _Moves:

@@ -9,7 +9,7 @@ import numpy as np
 from shardmill.migrate import reader_state
 from shardmill.reader.contents import groups
 from shardmill.reader.order import ranks_by_stream
-from shardmill.reader.phases import DRAWS, Cursor, Phase, Place
+from shardmill.reader.phases import DRAWS, Cursor, Phase, PoolPosition
 from shardmill.reader.pools import Pool, Validation
 from shardmill.reader.rewrites import place_of
 
@@ -36,7 +36,7 @@ class Schedule:
         self._validating = isinstance(pools[0], Validation)
         # For each phase, by the pool's place in its shares. A pool has none from before it was last rewritten.
         self.cursors: list[dict[int, Cursor]] = []
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, PoolPosition] = {}
         begun = {share.pool: n for n, phase in enumerate(phases) for share in phase.shares if share.carried}
         for number, phase in enumerate(phases):
             if number and phase.skipped:
@@ -46,13 +46,15 @@ class Schedule:
             for lane, share in enumerate(phase.shares):
                 if (pool := named.get(share.pool)) and number >= begun.get(share.pool, 0):
                     place = (
-                        place_of(pool, phase, lane) if share.carried else self._places.get(pool.name, Place())
+                        place_of(pool, phase, lane)
+                        if share.carried
+                        else self._places.get(pool.name, PoolPosition())
                     )
                     kind = reader_state.EarlierCursor if phase.earlier else Cursor
                     cursors[lane] = kind(pool, phase, lane, place)
             self.cursors.append(cursors)
 
-    def places(self, draw: int) -> dict[str, Place]:
+    def places(self, draw: int) -> dict[str, PoolPosition]:
         """Where a draw of the last phase leaves each pool."""
         if not self.cursors:
             return {}

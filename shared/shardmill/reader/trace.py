@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import MISSHAPEN, whole_number
 from shardmill.reader.contents import SetContents, groups
-from shardmill.reader.files import Storage
+from shardmill.reader.files import ReleaseFiles
 from shardmill.reader.phases import DRAWS, Cursor
 from shardmill.reader.schedule import Drawn, Schedule
 from shardmill.shard_formats.release import LOCK_FILE
@@ -23,7 +23,7 @@ SCANNED_SPANS = 1 << 20
 MOST_EPOCHS = 1000
 
 
-class Document(TypedDict):
+class TracedDocument(TypedDict):
     """The part of a document that one window holds."""
 
     step: int
@@ -39,6 +39,9 @@ class Document(TypedDict):
     trained_tokens: int
     whole: bool
     text: str | None  # None where the tokenizer's library is not installed
+
+
+Document = TracedDocument
 
 
 class Origins:
@@ -109,7 +112,7 @@ class Origins:
         return a == b
 
 
-def decoder(files: Storage) -> Callable[[list[int]], str | None]:
+def decoder(files: ReleaseFiles) -> Callable[[list[int]], str | None]:
     """Spells out control tokens. `shardmill.tokenizing` needs packages that a training machine may lack."""
     name = "tokenizer/tokenizer." + ("json" if files.noted("tokenizer/tokenizer.json") else "model")
     try:
@@ -139,11 +142,11 @@ def decoder(files: Storage) -> Callable[[list[int]], str | None]:
     return decode
 
 
-def _place(document: Document) -> tuple[int, ...]:
+def _place(document: TracedDocument) -> tuple[int, ...]:
     return document["step"], document["rank"], document["row"], document["column"]
 
 
-class Tracer:
+class StepTracer:
     def __init__(self, contents: SetContents, schedule: Schedule, shift: bool, end: int) -> None:
         """`end` is the draw at which the batches end."""
         if not contents.files.noted(LOCK_FILE):
@@ -155,7 +158,7 @@ class Tracer:
         with self._refusing_damage():
             self._origins = Origins(contents)
 
-    def documents(self, step: int, rank: int | None) -> list[Document]:
+    def documents(self, step: int, rank: int | None) -> list[TracedDocument]:
         phases, step = self._schedule.phases, whole_number("step", step, 0, DRAWS)
         number = [number for number in self._schedule.stage() if phases[number].step <= step][-1]
         whole_number("step", step, 0, DRAWS // phases[number].global_size - 1)
@@ -170,7 +173,7 @@ class Tracer:
         found = self._read(number, drawn, np.full(len(drawn.ranks), rank is None) | (drawn.ranks == rank))
         return sorted((each for each, _ in found), key=_place)
 
-    def steps(self, file: str, line: int, now: int, until: int | None) -> list[Document]:
+    def steps(self, file: str, line: int, now: int, until: int | None) -> list[TracedDocument]:
         schedule, found = self._schedule, []
         with self._refusing_damage():
             records = self._origins.find(os.fspath(file), whole_number("line", line, 1))
@@ -222,7 +225,9 @@ class Tracer:
                     )
                 yield from cursor.draws(own, own + stop - start, epochs)
 
-    def _read(self, number: int, drawn: Drawn, chosen: np.ndarray) -> list[tuple[Document, tuple[int, ...]]]:
+    def _read(
+        self, number: int, drawn: Drawn, chosen: np.ndarray
+    ) -> list[tuple[TracedDocument, tuple[int, ...]]]:
         """Each document of the chosen windows of one step, with its file, piece and row."""
         rows = np.empty_like(drawn.ranks)
         for _, own in groups(drawn.ranks):

@@ -43,7 +43,7 @@ class Refused(Exception):
     """Another attempt would get the same answer. The message continues a sentence about the file."""
 
 
-class Interrupted(Exception):
+class Transient(Exception):
     """Another attempt may work. The message is a few words that hold no URL."""
 
     def __init__(self, cause: str, pause: float = 0) -> None:
@@ -66,7 +66,7 @@ def with_retries(
             return attempt()
         except Refused as error:
             raise ShardmillError(f"{name} {error}") from None
-        except Interrupted as error:
+        except Transient as error:
             failures, reached = 1 if progress() > reached else failures + 1, max(reached, progress())
             if failures >= attempts:
                 raise ShardmillError(
@@ -132,11 +132,11 @@ class Http(Transport):
             if start - at > MOST_SKIPPED:
                 raise Refused("is on a server that sends no ranges. Use one that does, or `shardmill fetch`.")
             if at > start:
-                raise Interrupted("the answer was another range")
+                raise Transient("the answer was another range")
             while at < stop:
                 piece = _read(answer, min(PIECE, (start if at < start else stop) - at))
                 if not piece:
-                    raise Interrupted("the answer ended early")
+                    raise Transient("the answer ended early")
                 if at >= start:
                     yield piece
                 at += len(piece)
@@ -179,7 +179,7 @@ class Http(Transport):
             cause = getattr(error, "reason", error)
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise Refused(f"is on a server whose certificate fails: {cause.verify_message}.") from None
-            raise Interrupted(type(cause).__name__) from None
+            raise Transient(type(cause).__name__) from None
 
     def _fault(self, status: int, headers: Any) -> Exception:
         if status in (404, 410):
@@ -191,7 +191,7 @@ class Http(Transport):
         if status < 500 and status not in (408, 429):
             return Refused(f"cannot be read: the server answered {status}.")
         asked = re.search(r"^\d+$|(?<=;t=)\d+", headers.get("Retry-After") or headers.get("RateLimit") or "")
-        return Interrupted(f"the server answered {status}", int(asked[0]) if asked and status == 429 else 0)
+        return Transient(f"the server answered {status}", int(asked[0]) if asked and status == 429 else 0)
 
 
 def _range_of(answer: Any) -> tuple[int, int | None]:
@@ -205,7 +205,7 @@ def _read(answer: Any, size: int) -> bytes:
     try:
         return answer.read(size)
     except (OSError, http.client.HTTPException) as error:
-        raise Interrupted(type(error).__name__) from None
+        raise Transient(type(error).__name__) from None
 
 
 def _body(answer: Any) -> bytes:
@@ -215,7 +215,7 @@ def _body(answer: Any) -> bytes:
         if len(data) > LARGEST_JSON:
             raise Refused(f"is damaged: it has more than {LARGEST_JSON:,} bytes.")
     if answer.length:
-        raise Interrupted("the answer ended early")
+        raise Transient("the answer ended early")
     return bytes(data)
 
 
@@ -265,7 +265,7 @@ class Fsspec(Transport):
         for at in range(start, stop, FSSPEC_PIECE):
             end = min(stop, at + FSSPEC_PIECE)
             if len(piece := self._call("cat_file", name, start=at, end=end)) != end - at:
-                raise Interrupted("the answer ended early")
+                raise Transient("the answer ended early")
             yield piece
 
     def get(self, name: str) -> bytes:
@@ -295,4 +295,4 @@ class Fsspec(Transport):
                 raise Denied(
                     f"cannot be read: access was refused ({kind}). Set credentials that may read there."
                 ) from None
-            raise Interrupted(kind) from None
+            raise Transient(kind) from None

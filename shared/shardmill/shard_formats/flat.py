@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 PER_TOKEN = ("ids", "mask")  # the other files have an item for each document
 
 
-class Extent(Protocol):
+class ShardRange(Protocol):
     """Where a shard lies in its files."""
 
     @property
@@ -64,13 +64,13 @@ def encode(ids: np.ndarray, mask: np.ndarray | None, spans: np.ndarray) -> dict[
     return {"ids": ids, "documents": spans, **chat}
 
 
-def byte_range(role: str, id_bytes: int, shard: Extent) -> tuple[int, int]:
+def byte_range(role: str, id_bytes: int, shard: ShardRange) -> tuple[int, int]:
     first, count = (shard.start, shard.slots) if role in PER_TOKEN else (shard.first_span, shard.spans)
     size = dtype_of(role, id_bytes).itemsize
     return first * size, (first + count) * size
 
 
-def file_sizes(shards: Iterable[tuple[Extent, Mapping[str, str]]], id_bytes: int) -> dict[str, int]:
+def file_sizes(shards: Iterable[tuple[ShardRange, Mapping[str, str]]], id_bytes: int) -> dict[str, int]:
     """What each of the shards' files must measure. Shards must tile their files, so that no byte goes unread."""
     sizes: dict[str, int] = {}
     for shard, files in shards:

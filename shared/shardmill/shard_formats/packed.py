@@ -53,7 +53,7 @@ def encode(ids: np.ndarray, mask: np.ndarray, library: ModuleType) -> Iterator[b
     yield directory + b"PK\5\6" + struct.pack("<4H2IH", 0, 0, 2, 2, len(directory), position, 0)
 
 
-class Member:
+class StoredArray:
     """One array of the archive, which is inflated as its rows are read."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str, library: ModuleType) -> None:
@@ -110,14 +110,14 @@ class Member:
 @contextlib.contextmanager
 def opened(
     file: memoryview, shape: tuple[int, int] | None = None, dtype: str = "", library: ModuleType = zlib
-) -> Iterator[tuple[Member, Member]]:
+) -> Iterator[tuple[StoredArray, StoredArray]]:
     """The ids and the mask. Their headers are checked first, so a wrong file cannot ask for any amount of memory."""
     stream: Any = _Stream(file)
     try:
         with zipfile.ZipFile(stream) as archive:
             if sorted(archive.namelist()) != ["ids.npy", "mask.npy"]:
                 raise Malformed("does not hold exactly `ids` and `mask`")
-            ids, mask = Member(archive, "ids", library), Member(archive, "mask", library)
+            ids, mask = StoredArray(archive, "ids", library), StoredArray(archive, "mask", library)
             own_type = ids.header.dtype if ids.header.dtype in ID_TYPES.values() else ID_TYPES["int32"]
             ids.require(dtype or own_type, shape or ids.header.shape)
             mask.require(MASK_TYPE, ids.header.shape)

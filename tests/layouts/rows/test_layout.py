@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.rows.placement import Grid
+from shardmill.layouts.rows.placement import RowGrid
 from shardmill.recipe.sets import RowsSpec
 from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED
 from tests.support import EOS, Project, byte_tokenizer, chats, hub_folder, snapshot, texts
@@ -89,7 +89,7 @@ def test_a_document_larger_than_a_shard_makes_no_empty_shard(project):
 
 def test_short_rows_are_uniform_and_depend_only_on_seed_and_position():
     def lengths(rows=200_000, seed=1, index=0):
-        return Grid(rows, 8, 0, False, 0.1, seed, index).row_lengths()
+        return RowGrid(rows, 8, 0, False, 0.1, seed, index).row_lengths()
 
     assert np.bincount(lengths()) / 200_000 == pytest.approx([0, *[0.1 / 7] * 7, 0.9], rel=0.07)
     assert np.array_equal(lengths(500), lengths()[:500])

@@ -25,7 +25,7 @@ BLOCK_TOKENS = 1 << 18
 SPANS_READ = 1 << 16
 
 
-class Run(NamedTuple):
+class PlacedBlock(NamedTuple):
     """Documents of one piece, as they go into the files."""
 
     block: Block
@@ -72,7 +72,7 @@ class FlatUnit(Section):
         roles = flat.file_names("", self.masked, self.id_bytes)
         return {role: flat.byte_range(role, self.id_bytes, self) for role in roles}
 
-    def _read(self, store: Store) -> Iterator[Run]:
+    def _read(self, store: Store) -> Iterator[PlacedBlock]:
         start = self.start
         for run in self.runs:
             documents = run.documents(store)
@@ -82,9 +82,9 @@ class FlatUnit(Section):
             ids, placed = documents.ids.astype(flat.dtype_of("ids", self.id_bytes), copy=False), spans.copy()
             placed["start"] += start
             start += len(ids)
-            yield Run(Block(ids, documents.mask, spans), placed, int(table["trained"].sum()))
+            yield PlacedBlock(Block(ids, documents.mask, spans), placed, int(table["trained"].sum()))
 
-    def _written(self, runs: Iterable[Run], folder: Path) -> Iterator[Run]:
+    def _written(self, runs: Iterable[PlacedBlock], folder: Path) -> Iterator[PlacedBlock]:
         """Passes each run on once it is written."""
         with contextlib.ExitStack() as stack:
             files = {
@@ -96,7 +96,7 @@ class FlatUnit(Section):
                     files[role](values)
                 yield run
 
-    def _contents(self, runs: Iterable[Run]) -> ShardContents:
+    def _contents(self, runs: Iterable[PlacedBlock]) -> ShardContents:
         fingerprint, checksums, counts = Fingerprint(), BlockChecksums(isal_zlib, self.start), Counts()
         for block, spans, trained_tokens in runs:
             fingerprint.add(block)

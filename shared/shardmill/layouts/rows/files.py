@@ -10,7 +10,7 @@ from isal import isal_zlib
 from shardmill.base.digests import digest
 from shardmill.base.store import Store
 from shardmill.lanes.parts import PieceSlice
-from shardmill.layouts.rows.placement import Grid
+from shardmill.layouts.rows.placement import RowGrid
 from shardmill.layouts.shards import Block, Unit, Unreadable, read_file, whole_block, write_block
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.index import ShardContents, ShardRecord, TokenizerRecord
@@ -49,7 +49,7 @@ def figures_of(block: Block, unk: int | None) -> dict[str, int]:
 @dataclass(frozen=True)
 class RowsUnit(Unit):
     runs: tuple[PieceSlice, ...]
-    grid: Grid
+    grid: RowGrid
     pad: int
     unk: int | None
 

@@ -22,7 +22,7 @@ class Taken(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class RowGrid:
     rows: int
     width: int
     skip: int  # tokens of the first document that belong to earlier shards

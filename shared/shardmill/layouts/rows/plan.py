@@ -19,24 +19,24 @@ from shardmill.lanes.selection import Corpus, Selection
 from shardmill.lanes.validation import ValidationDocument, grouped
 from shardmill.layouts.base import Placed, Planning, ShardNumbers
 from shardmill.layouts.rows.files import RowsUnit, file_names, pad_id, unk_id
-from shardmill.layouts.rows.placement import Grid
+from shardmill.layouts.rows.placement import RowGrid
 from shardmill.layouts.shards import Placement
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.index import Split
 
-Documents = tuple[LanePiece, np.ndarray, np.ndarray]  # a piece, and the indexes and lengths of some in it
-Shard = tuple[Grid, tuple[PieceSlice, ...], int]  # with the documents that cover it, and its index
+Held = tuple[LanePiece, np.ndarray, np.ndarray]  # a piece, and the indexes and lengths of some in it
+Cut = tuple[RowGrid, tuple[PieceSlice, ...], int]  # with the documents that cover it, and its index
 
 
-class Stream:
+class LaneStream:
     """A lane's documents end to end. It holds those that are not yet wholly in a shard."""
 
     def __init__(self, spec: RowsSpec, seed: int) -> None:
         self.account, self.unplaced = OpenAccount(), dict[tuple[int, int], dict[int, str]]()
-        self._spec, self._seed, self._held = spec, seed, list[Documents]()
-        self._tokens, self._skip, self._begun = 0, 0, False  # the last two are as in `Grid`
+        self._spec, self._seed, self._held = spec, seed, list[Held]()
+        self._tokens, self._skip, self._begun = 0, 0, False  # the last two are as in `RowGrid`
 
-    def shards(self, documents: Iterable[Documents], indexes: Iterator[int]) -> Iterator[Shard]:
+    def shards(self, documents: Iterable[Held], indexes: Iterator[int]) -> Iterator[Cut]:
         """Gives each shard as soon as it is full, and at the end one of the whole rows that are left."""
         for piece, own, lengths in documents:
             if len(own):
@@ -56,8 +56,8 @@ class Stream:
         self.account.drop_counted(sum(len(own) for _, own, _ in self._held) - self._begun, 0, "partial_row")
         self._held, self._tokens, self._skip, self._begun = [], 0, 0, False
 
-    def _shard(self, rows: int, index: int) -> Shard:
-        grid = Grid(rows, self._spec.seq_len, self._skip, self._begun)
+    def _shard(self, rows: int, index: int) -> Cut:
+        grid = RowGrid(rows, self._spec.seq_len, self._skip, self._begun)
         if index >= 0 and self._spec.short_rows:
             grid = replace(grid, short_rows=self._spec.short_rows, seed=self._seed, index=index)
         # No document is empty, so a shard has at most one for each slot.
@@ -71,7 +71,7 @@ class Stream:
         return grid, tuple(piece.run(own) for piece, own, _ in covering), index
 
 
-def _split(held: list[Documents], count: int) -> tuple[list[Documents], list[Documents]]:
+def _split(held: list[Held], count: int) -> tuple[list[Held], list[Held]]:
     """The first `count` documents, and the others."""
     first, rest = [], []
     for piece, own, lengths in held:
@@ -85,10 +85,10 @@ def _split(held: list[Documents], count: int) -> tuple[list[Documents], list[Doc
 
 def plan_rows(name: str, spec: RowsSpec, planning: Planning, selection: Selection) -> Placed:
     """A shard is emitted as soon as it is full, so it is written while later pieces are tokenized."""
-    streams = {lane: Stream(spec, planning.recipe.seed) for lane in planning.lanes}
+    streams = {lane: LaneStream(spec, planning.recipe.seed) for lane in planning.lanes}
     numbers, emitted = ShardNumbers(planning.previous), Counter[str]()
 
-    def emit(lane: str, documents: Iterable[Documents], indexes: Iterator[int]) -> None:
+    def emit(lane: str, documents: Iterable[Held], indexes: Iterator[int]) -> None:
         for grid, runs, index in streams[lane].shards(documents, indexes):
             split: Split = "train" if index >= 0 else "validation"
             unit = RowsUnit(runs, grid, pad_id(planning.tokenizer) or 0, unk_id(planning.tokenizer))
@@ -130,7 +130,7 @@ def plan_rows(name: str, spec: RowsSpec, planning: Planning, selection: Selectio
     )
 
 
-def _training(corpus: Corpus, selection: Selection, account: OpenAccount) -> Iterator[Documents]:
+def _training(corpus: Corpus, selection: Selection, account: OpenAccount) -> Iterator[Held]:
     for repeat in range(corpus.lane.spec.repeat):
         for piece in selection.training(corpus.lane.name, corpus.batch):
             indexes, table = piece.kept()
@@ -139,7 +139,7 @@ def _training(corpus: Corpus, selection: Selection, account: OpenAccount) -> Ite
             yield piece, indexes, table["length"].copy()  # a view would keep the whole table
 
 
-def _validation(picks: list[ValidationDocument]) -> Iterator[Documents]:
+def _validation(picks: list[ValidationDocument]) -> Iterator[Held]:
     lengths = (pick.length for pick in picks)
     for piece, indexes in grouped(picks):
         yield piece, indexes, np.fromiter(lengths, np.int64, len(indexes))

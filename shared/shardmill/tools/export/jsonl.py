@@ -38,7 +38,7 @@ from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported
 from shardmill.tools.export.target import staging
 
 SPLITS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
-Rows = dict[tuple[int, int], dict[str, np.ndarray]]  # by file and piece, and then by split
+WantedRows = dict[tuple[int, int], dict[str, np.ndarray]]  # by file and piece, and then by split
 
 
 def export_records(
@@ -90,9 +90,9 @@ def _without_locked_flag() -> Iterator[None]:
         raise ShardmillError(str(error).replace(" without --locked", " again")) from None
 
 
-def _rows_in_shards(folder: Path, record: SetRecord, lane: str) -> Rows:
+def _rows_in_shards(folder: Path, record: SetRecord, lane: str) -> WantedRows:
     """From the shards' own tables: a record that passed every rule may still be in no shard."""
-    found: Rows = {}
+    found: WantedRows = {}
     shards, listed = [shard for shard in record.shards if lane in shard.lanes], read_manifest(folder)
     for name in {shard.files["documents"] for shard in shards}:
         if not (folder / name).is_file() or file_sha256(folder / name) != listed.get(name):
@@ -107,7 +107,7 @@ def _rows_in_shards(folder: Path, record: SetRecord, lane: str) -> Rows:
     return found
 
 
-def _tasks(inputs: Inputs, lane: str, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _tasks(inputs: Inputs, lane: str, rows: WantedRows) -> Iterator[tuple[Any, ...]]:
     jobs = jobs_of(lane, inputs) if rows else {}
     for source, job in jobs.items():
         extents = inputs.extents[source]

@@ -71,19 +71,19 @@ class Passes(NamedTuple):
             yield (epoch + draws) / (self.whole + self.part)
 
 
-class Documents(NamedTuple):
+class Copies(NamedTuple):
     entries: np.ndarray
     ids: np.ndarray
     mask: np.ndarray  # empty in a stream without masks
 
     @classmethod
-    def joined(cls, parts: Iterable["Documents"]) -> "Documents":
+    def joined(cls, parts: Iterable["Copies"]) -> "Copies":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, chosen: np.ndarray, bounds: np.ndarray) -> "Documents":
+    def take(self, chosen: np.ndarray, bounds: np.ndarray) -> "Copies":
         starts, stops = bounds[chosen], bounds[chosen + 1]
         mask = gather(self.mask, starts, stops) if len(self.mask) else self.mask
-        return Documents(self.entries[chosen], gather(self.ids, starts, stops), mask)
+        return Copies(self.entries[chosen], gather(self.ids, starts, stops), mask)
 
 
 class Shuffler:
@@ -93,7 +93,7 @@ class Shuffler:
         """`tokens` and `documents` are about what it will be given."""
         self._folder, self._stream, self._names = folder, stream, names
         self._buckets = 1 + (tokens + DOCUMENT_COST * documents) // BUCKET_TOKENS
-        self._held, self._size = list[Documents](), 0
+        self._held, self._size = list[Copies](), 0
 
     def add(self, passes: Passes, lane: Iterable[tuple[Sequences, np.ndarray]]) -> None:
         """Takes a lane's marked spans, and a sequence for each."""
@@ -107,7 +107,7 @@ class Shuffler:
             ids = sequences.ids.astype(self._stream.dtype)
             mask = np.ones(len(ids) * self._stream.masked, "u1") if sequences.mask is None else sequences.mask
             for epoch, positions in enumerate(passes.positions(numbered)):
-                copies, kept = Documents(entries.copy(), ids, mask), np.flatnonzero(positions < 1)
+                copies, kept = Copies(entries.copy(), ids, mask), np.flatnonzero(positions < 1)
                 copies.entries["position"] = positions
                 copies.entries["text"][passages] = uniform(passes.seed + epoch, numbered.numbers[passages])
                 self._hold(copies if len(kept) == len(spans) else copies.take(kept, bounds))
@@ -116,7 +116,7 @@ class Shuffler:
         self._spill()
         text = np.nan
         for path in sorted(self._folder.iterdir()):
-            bucket = Documents.joined(self._read(path))
+            bucket = Copies.joined(self._read(path))
             path.unlink()
             # The sort is stable, so the parts of a document stay together and in order.
             order, bounds = (
@@ -141,7 +141,7 @@ class Shuffler:
                     ids, mask if self._stream.masked else None, lengths[own], lanes, self._names, continues
                 )
 
-    def _hold(self, documents: Documents) -> None:
+    def _hold(self, documents: Copies) -> None:
         if len(documents.entries):
             self._held.append(documents)
             self._size += len(documents.ids) + DOCUMENT_COST * len(documents.entries)
@@ -151,17 +151,17 @@ class Shuffler:
     def _spill(self) -> None:
         if not self._held:
             return
-        held, self._held, self._size = Documents.joined(self._held), [], 0
+        held, self._held, self._size = Copies.joined(self._held), [], 0
         bounds = bounds_of(held.entries["length"])
         for bucket, own in groups((held.entries["position"] * self._buckets).astype(np.int64)):
             with (self._folder / f"{bucket:09}").open("ab") as file:
                 file.write(len(own).to_bytes(8, "little"))
                 file.writelines(array.tobytes() for array in held.take(own, bounds))
 
-    def _read(self, path: Path) -> Iterator[Documents]:
+    def _read(self, path: Path) -> Iterator[Copies]:
         with path.open("rb") as file:
             while count := int.from_bytes(file.read(8), "little"):
                 entries = np.frombuffer(file.read(count * ENTRY.itemsize), ENTRY)
                 size, dtype = int(entries["length"].sum()), self._stream.dtype
                 ids = np.frombuffer(file.read(size * dtype.itemsize), dtype)
-                yield Documents(entries, ids, np.frombuffer(file.read(size * self._stream.masked), "u1"))
+                yield Copies(entries, ids, np.frombuffer(file.read(size * self._stream.masked), "u1"))
