@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from shardmill.base.errors import ShardmillError
 from shardmill.base.mapping import mapped
 from shardmill.base.numbers import MISSHAPEN, natural
+from shardmill.migrate.url_log import upgrade_listing
 from shardmill.reader.cache import Cache
 from shardmill.reader.files import ByteRange, ReleaseFiles, refuse_outside
 from shardmill.reader.transports import (
@@ -29,10 +30,9 @@ from shardmill.reader.transports import (
     shown_url,
     with_retries,
 )
+from shardmill.reader.url_log import OBJECTS, POINTER_FILE, choose_release, newest_entry
 from shardmill.shard_formats.release import INDEX_FILE, MANIFEST_FILE
 
-POINTER_FILE, LOG, OBJECTS = "shardmill-release.json", "shardmill-log", "shardmill-objects"
-LOG_FORMAT = 3
 THREADS = 32  # that fetch ahead. They mostly wait for the server
 RUN = 10  # parts in a request. Each holds a file open
 FEW_ATTEMPTS = 3  # for the first request, and for bytes that are wrong
@@ -206,35 +206,24 @@ class RemoteFiles(ReleaseFiles):
         self._read_own_manifest()
 
     def _pin_release(self, revision: str | None) -> None:
-        """The pointer is a copy of an entry of the log, and may lag behind it."""
-        state = self._entry_of_log(POINTER_FILE, FEW_ATTEMPTS)
-        number = natural(state.get("number", 0)) if state else 0
-        while later := self._entry_of_log(f"{LOG}/{number + 1:08d}.json", ATTEMPTS):
-            state, number = later, number + 1
-        if not state:  # the release's folder, served as it is
+        releases = newest_entry(str(self.root), self._entry_of_log)[0]["releases"]
+        if not releases:  # the release's folder, served as it is
             if revision:
                 raise ShardmillError(f"{self.root} has no {POINTER_FILE}, and so no `revision` to choose.")
             return self._read_own_manifest()
-        if state.get("format", 1) > LOG_FORMAT:
-            raise ShardmillError(f"{self.root} was published by a newer Shardmill. Upgrade to open it.")
-        releases = state.get("releases", [state])
-        chosen = [each for each in releases if each["release"].startswith(revision or "")]
-        if not chosen:
-            kept = ", ".join(each["release"][:12] for each in releases) or "none"
-            raise ShardmillError(f"{self.root} has no release {revision or 'now'}. It keeps: {kept}.")
-        self.revision, listing = chosen[0]["release"], chosen[0]["listing"]
+        chosen = releases[choose_release(str(self.root), [each["release"] for each in releases], revision)]
+        self.revision, listing = chosen["release"], chosen["listing"]
         refuse_outside(listing)
-        files = json.loads(self._get(ByteRange(f"{OBJECTS}/{listing}", 0, None, listing[:64])))["files"]
+        data = self._get(ByteRange(f"{OBJECTS}/{listing}", 0, None, listing[:64]))
+        files = upgrade_listing(json.loads(data))["files"]
         self.hashes = {name: bytes.fromhex(file["sha256"]).hex() for name, file in files.items()}
         self._sizes = {name: natural(file["size"]) for name, file in files.items()}
-        self._objects = {
-            name: f"{OBJECTS}/{file.get('object') or file['sha256']}" for name, file in files.items()
-        }
+        self._objects = {name: f"{OBJECTS}/{file['object']}" for name, file in files.items()}
         for name in self._objects.values():
             refuse_outside(name)
         return None
 
-    def _entry_of_log(self, name: str, attempts: int) -> Any:
+    def _entry_of_log(self, name: str) -> Any:
         """None if there is none. A pointer that a killed publish left torn counts as none."""
         garbled = 0
 
@@ -253,7 +242,9 @@ class RemoteFiles(ReleaseFiles):
                     return None
                 raise Transient("it is not JSON") from None
 
-        return with_retries(f"{self.root}/{name}", attempt, attempts)
+        return with_retries(
+            f"{self.root}/{name}", attempt, FEW_ATTEMPTS if name == POINTER_FILE else ATTEMPTS
+        )
 
     def _read_own_manifest(self) -> None:
         """Nothing lists the manifest's own hash, so it must arrive twice alike."""
