@@ -80,13 +80,27 @@ class Question(NamedTuple):
         )
         return ShardmillError(f"Source `{source}`: {self.cause} Choose in the recipe:{lines}")
 
-    def for_init(self, source: str) -> ShardmillError:
+    def with_flags(self) -> ShardmillError:
+        """For `init`, and where it is not known whether `init` or a build is asking."""
         lines = "".join(
-            f"\n  {flags}   ({line}) {effect}" for _, line, effect, flags in self.answers if flags
+            f"\n  {flags}   ({line}) {effect}".rstrip() for _, line, effect, flags in self.answers if flags
         )
-        return ShardmillError(
-            f"Source `{source}`: {self.cause} Choose with a flag, or its line of a recipe:{lines}"
-        )
+        ask = " Choose with the flags for `init`, or with their line in a recipe:"
+        return ShardmillError(f"{self.cause}{ask * bool(lines)}{lines}")
+
+
+def as_field(column: str, effect: str = "") -> Answer:
+    return Answer(False, f"field: {_quoted(column)}", effect, f"--field {shlex.quote(column)}")
+
+
+def as_columns(effect: str = "", **columns: str | list[str]) -> Answer:
+    """The keys are those of a source's `columns`."""
+    pairs = [
+        (part, name) for part, own in columns.items() for name in ([own] if isinstance(own, str) else own)
+    ]
+    line = ", ".join(f"{part}: {_quoted(own)}" for part, own in columns.items())
+    flags = " ".join(f"--field {shlex.quote(f'{part}={name}')}" for part, name in pairs)
+    return Answer(False, f"columns: {{{line}}}", effect, flags)
 
 
 def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended: bool) -> Iterator[Question]:
@@ -98,12 +112,7 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
         rival = "request" if "request" in map(folded, totals.unread) else "input"
         yield Question(
             "the column `user` would be read as the prompt, but it looks like a name.",
-            [
-                Answer(
-                    False, f"columns: {{prompt: {rival}}}", "takes that instead", f"--field prompt={rival}"
-                ),
-                _ignoring(["user"], "keeps it as the prompt"),
-            ],
+            [as_columns("takes that instead", prompt=rival), _ignoring(["user"], "keeps it as the prompt")],
         )
     if (count := flagged["untrained_replies_as_text"]) and not is_ignored("loss_flags", ignore):
         yield Question(
@@ -120,8 +129,7 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
         named = ", ".join(
             f"`{path[:80]}` ({counted(totals.unread[path][0], 'record')})" for path in parts[:10]
         )
-        flags = " ".join(f"--field {shlex.quote(f'context={path}')}" for path in parts)
-        joins = Answer(False, f"columns: {{context: {_as_list(parts)}}}", "joins it to the prompt", flags)
+        joins = as_columns("joins it to the prompt", context=parts)
         if any("." in path for path in parts):
             joins = Answer(True, "transform: MODULE:FUNCTION", "can write it into the turn's text")
         yield Question(
@@ -214,14 +222,14 @@ def _is_verdict(path: str) -> bool:
 
 def _ignoring(names: list[str], effect: str) -> Answer:
     flags = " ".join(f"--ignore {shlex.quote(name)}" for name in names)
-    return Answer(False, f"ignore: {_as_list(names)}", effect, flags)
+    return Answer(False, f"ignore: {_quoted(names)}", effect, flags)
 
 
-def _as_list(names: list[str]) -> str:
-    written = (
-        name if re.fullmatch(r"[\w.]+", name) else json.dumps(name, ensure_ascii=False) for name in names
-    )
-    return f"[{', '.join(written)}]"
+def _quoted(names: str | list[str]) -> str:
+    """As a recipe needs them."""
+    if isinstance(names, list):
+        return f"[{', '.join(map(_quoted, names))}]"
+    return names if re.fullmatch(r"[\w.]+( \w+)*", names) else json.dumps(names, ensure_ascii=False)
 
 
 def is_ignored(path: str, ignore: Iterable[str]) -> bool:

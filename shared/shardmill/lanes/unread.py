@@ -6,111 +6,20 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from shardmill.base.display import listed
-from shardmill.base.patterns import lazy_pattern
+from shardmill.lanes.columns import NOT_TEXT, is_prose, meanings
 from shardmill.lanes.verdicts import verdict, verdict_kind
 from shardmill.tokenizing.chat.conversation import Conversation
-from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded, parsed
+from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded
 from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS
 
 Counts = dict[str, list[int]]  # as `PieceAccount.unread`
-NameKind = Literal["mark", "metadata", "content", "verdict", "unknown"]
-
-# By a name's last word.
-_MARKS = lazy_pattern(
-    r"(id|identifier|ip|uuid|guid|uid|idx|index|url|uri|link|href|date|time|timestamp|datetime|ts|created|updated|at"
-    r"|hash|sha\d*|md5|digest|signature|status|usage|logprob|model)s?"
-)
-_METADATA = lazy_pattern(
-    r"(source|dataset|subset|split|dump|domain|host|site|path|file|filename|name|author|creator|publisher|licen[cs]e"
-    r"|lang|language|country|state|generator|version|type|kind|(sub)?categor(y|ie)|tag|topic|subject|keyword"
-    r"|section|chapter|area|department|genre|task|level|difficulty|quality|reason|agent|length|count|size|score|rating|from|template|copyright)s?"
-)
-# By any of a name's words. However short, these are what a model was meant to see, or to be kept from.
-_CONTENT = lazy_pattern(
-    r"(text|content|body|message|conversation|chat|dialog|dialogue|prompt|instruction|question|query|context|passage|history|system"
-    r"|input|output|response|completion|answer|solution|reply|replie|chosen|rejected|choice|option|ending"
-    r"|distractor|reasoning|thinking|thought|tool|function|hint|formula|equation|smile)s?"
-)
-# By a name's last word: what a reply is about, in any shape, and what else may be half of a pair's prompt.
-_GROUNDING = lazy_pattern(
-    r"(context|passage|paragraph|article|document|doc|evidence|schema|table|code|snippet|choice|option|attachment"
-    r"|chunk|system)s?"
-)
-_ASKING = lazy_pattern(
-    r"(text|content|body|sentence|input|instruction|prompt|question|query|history|hint|fact)s?"
-)
-# By any of its words: what was written about the exchange, or is another version of it.
-_COMMENTARY = lazy_pattern(
-    r"(explanation|rationale|justification|reason|reasoning|feedback|critique|comment|note|remark|annotation|title"
-    r"|rejected|reference|gold|truth|original|orig|raw|seed|translated|translation|en|english|answer|solution|output"
-    r"|response|completion|reply|test|testcase|meta|metadata|info|rubric|label|eval|evaluation|judge"
-    r"|aliase|normalized)s?"
-)
 _CITED = ("references", "sources", "citations")  # what a reply rests on, if it cites them by number
-_WORDS = lazy_pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-# Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
-_UNSPACED = lazy_pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")
-PROSE_WORDS, METADATA_WORDS, JUDGED_CHARACTERS, LONGEST_PARSED = 3, 9, 400, 10_000
 SENTENCE_WORDS = 7
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORDS.findall(name.rpartition(".")[2])] or [""]
-
-
-@lru_cache(4096)
-def name_kind(name: str) -> NameKind:
-    words = _words(name)
-    if _MARKS.fullmatch(words[-1]) or words in (["cache", "control"], ["response", "metadata"]):
-        return "mark"
-    if verdict_kind(name) in ("label", "good", "unclear"):
-        return "verdict"
-    if _METADATA.fullmatch(words[-1]) or words[0] in ("score", "num", "n", "is", "has"):
-        return "metadata"
-    return "content" if any(map(_CONTENT.fullmatch, words)) else "unknown"
-
-
-def is_prose(text: str, words: int = PROSE_WORDS) -> bool:
-    start = text[:JUDGED_CHARACTERS]
-    if " " not in start and "\n" not in start and start.isascii():
-        return False
-    spaced = start.split()
-    if len(spaced) >= METADATA_WORDS and not start.startswith(("{", "[")):  # code and mathematics too
-        return True
-    unspaced = 0 if start.isascii() else len(_UNSPACED.findall(start))
-    return unspaced + sum(word[0].isalpha() for word in spaced) >= words
 
 
 def is_name(value: Any) -> bool:
     """Whether it could be a person's name, handle or number."""
     return isinstance(value, str | int) and not is_prose(str(value))
-
-
-def texts_in(name: str, value: Any, depth: int = 8) -> Iterator[str]:
-    """The values in an unread column that are more than metadata."""
-    kind = name_kind(name)
-    if isinstance(value, str) and value.startswith(("[", "{")) and len(value) <= LONGEST_PARSED:
-        value = parsed(value)
-    if isinstance(value, str):
-        words = PROSE_WORDS if kind in ("unknown", "verdict") else METADATA_WORDS
-        if (
-            value.strip()
-            and value.lower() not in ("true", "false")
-            and (kind == "content" or is_prose(value, words))
-        ):
-            yield value
-    elif isinstance(value, dict) and depth:
-        for key, inner in value.items():
-            if type(inner) is int or type(inner) is float or inner is None:
-                continue
-            unnamed = kind == "content" and (key == "value" or isinstance(inner, list))
-            yield from texts_in(name if unnamed else str(key), inner, depth - 1)
-    elif isinstance(value, list) and value and depth:
-        if not isinstance(value[0], int | float):
-            for item in value:
-                yield from texts_in(name, item, depth - 1)
-        elif name.lower() in ("choices", "options"):
-            yield from map(str, value)
 
 
 class UnreadCounter:
@@ -179,12 +88,10 @@ def _is_idle(name: str) -> bool:
 
 @lru_cache(4096)
 def _role_of(name: str) -> Literal["grounding", "asking", "unknown"] | None:
-    words = _words(name)
-    if name_kind(name) in ("mark", "metadata") or any(map(_COMMENTARY.fullmatch, words)):
+    meant = meanings(name)
+    if meant & {*NOT_TEXT, "commentary"}:
         return None
-    if _GROUNDING.fullmatch(words[-1]):
-        return "grounding"
-    return "asking" if _ASKING.fullmatch(words[-1]) else "unknown"
+    return "grounding" if "grounding" in meant else "asking" if "asking" in meant else "unknown"
 
 
 def _strings(value: Any, depth: int = 4) -> Iterator[str]:
@@ -192,7 +99,7 @@ def _strings(value: Any, depth: int = 4) -> Iterator[str]:
         yield value
     elif isinstance(value, dict) and depth:
         for key, inner in value.items():
-            if name_kind(str(key)) not in ("mark", "metadata"):
+            if not meanings(str(key)) & NOT_TEXT:
                 yield from _strings(inner, depth - 1)
     elif isinstance(value, list) and depth:
         for item in value[:20]:

@@ -22,7 +22,7 @@ PROVABLE = [
     "{{ c or 'nothing' }}{{ '.' if c != '' }}",
     "{{ c }}{{ '!' if 'ab' in c }}{{ '?' if c == 'b' }}{{ ';' if c.endswith('.') }}",
     "{{ c.split('ab')[-1] | replace('\n\n', '\n') }}",
-    "{{ c }} ({{ loop.index }} of {{ messages | length }}){{ '.' if loop.last }}",
+    "{{ c }}{{ loop.index * (messages | length) if m.role == 'assistant' }}{{ '.' if loop.last }}",
     "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ c }}",
     "{{ messages | selectattr('content', 'eq', 'b') | list | length }}{{ c }}",
     "{% set ns = namespace(text=c) %}{% macro say(x) %}{{ x }}{% endmacro %}{{ say(ns.text) }}",

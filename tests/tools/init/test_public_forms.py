@@ -168,6 +168,19 @@ BUILT = {
         PAIR.replace(Q, f"{Q}\n\n1. 10\n2. 6"),
         "",
     ),
+    "p3": (
+        {"inputs": [5, 7], "inputs_pretokenized": Q, "targets": [3, 1], "targets_pretokenized": A},
+        PAIR,
+        "inputs",
+    ),
+    "also_as_markdown": (
+        {
+            "content": PAGE,
+            "content_markdown": PAGE.replace("harbour", "[**harbour**](https://example.org/a/b)"),
+        },
+        PAGE + "¶",
+        "content_markdown",
+    ),
     "dclm": ({"text": PAGE, "metadata": {"Content-Length": "12", "WARC-Type": "response"}}, PAGE + "¶", ""),
     "arxiv": ({"authors": "A. Ash, B. Birch and C. Cedar", "abstract": PAGE}, PAGE + "¶", ""),
 }
@@ -216,6 +229,8 @@ def test_a_form_trains_the_same_text_from_any_file(init, form, suffix):
         ({"text": PAGE, "split": "test"}, "1 other split"),
         ({"prompt": Q, "completion": A, "label": [True, False]}, "--ignore label"),
         ({"messages": [user(Q), reply(A)], "loss_mask": [0, 0]}, "--ignore loss_mask"),
+        ({"content": PAGE[:20], "content_markdown": PAGE}, "--field content_markdown"),
+        ({"inputs": [5, 7], "targets": [3, 1]}, "may have token ids"),
         ({"text": Q, "code": "def tide(): return 6"}, "--field prompt=text --field response=code"),
     ],
 )
@@ -246,6 +261,15 @@ UNSURE = {
         {"messages": [user(Q), reply(B)], "chosen": [user(Q), reply(A)], "rejected": [user(Q), reply(B)]},
         "--field chosen",
     ),
+    "spider": (
+        {"db_id": "port", "query": A, "question": Q, "query_toks": A.split(), "question_toks": Q.split()},
+        "--field prompt=question --field response=query",
+    ),
+    "samsum": ({"id": "1", "summary": A, "dialogue": Q}, "--field prompt=dialogue --field response=summary"),
+    "token_ids": (
+        {"inputs": [5, 7], "targets": [3, 1], "raw_input": Q, "raw_target": A},
+        "--field prompt=raw_input --field response=raw_target",
+    ),
     "soda": ({"narrative": PAGE, "dialogue": [Q, A]}, "--field messages=dialogue"),
     "lima": ({"conversations": [Q, A], "source": "forum"}, "--field messages=conversations"),
     "odd_keys": (
@@ -262,6 +286,15 @@ def test_the_flags_that_are_offered_first_are_right(init, form):
         init(record)
     assert str(caught.value).splitlines()[1].startswith(f"  {flags}   (")
     assert init(record, "jsonl", *flags.split())[0] == PAIR
+
+
+@pytest.mark.parametrize("form", ["shp", "spider", "samsum", "token_ids", "soda"])
+def test_a_recipe_that_only_names_the_file_gets_the_same_offer(project, form):
+    record, flags = UNSURE[form]
+    project.recipe({"s": project.jsonl("s.jsonl", [record])})
+    with pytest.raises(ShardmillError) as caught:
+        project.build()
+    assert str(caught.value).splitlines()[1].startswith(f"  {flags}   (")
 
 
 @pytest.mark.parametrize(

@@ -127,11 +127,11 @@ def survey_source(
     masks: bool,
 ) -> Survey:
     """`masks` is whether the layout can keep conversations as conversations."""
-    file, records = first_records(files, spec.reading, store)
-    if (turns_by := _turns_by(records, given)) is not None:
+    first = first_records(files, spec.reading, store)
+    if (turns_by := _turns_by(first.records, given)) is not None:
         spec = spec.but(turns_by=turns_by)
-        file, records = first_records(files, spec.reading, store)
-    choice = choose(file, records, given if any(isinstance(record, dict) for record in records) else None)
+        first = first_records(files, spec.reading, store)
+    records, choice = first.records, choose(first, given if first.names else None)
     can_chat = masks and bool(tokenizer.files.template)
     options = Tokenizing(kind="chat" if choice.beside_text and can_chat else None, where=where)
     job = Job(tokenizer.files, options, choice.field, choice.columns, None, None)
@@ -140,7 +140,7 @@ def survey_source(
     found.spec = spec.but(field=found.job.field, columns=found.job.columns)
     _refuse_if_unusable(found)
     for question in questions(found.totals, found.spec, found.job.options, found.whole):
-        raise question.for_init(name)
+        raise question._replace(cause=f"Source `{name}`: {question.cause}").with_flags()
     assert found.first
     document = store.documents(found.first[0]).take(np.array([0]))
     found.sample = passages_of(tokenizer, document.ids, document.mask, PASSAGE_TOKENS)

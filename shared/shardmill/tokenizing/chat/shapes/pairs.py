@@ -27,6 +27,7 @@ COLUMNS = {
 }
 # These have other uses too, so they count only as a pair, in a record with nothing else to train on.
 PAIRED = (
+    ("inputs_pretokenized", "targets_pretokenized"),  # beside these, `inputs` and `targets` are token ids
     *(
         ("src", "tgt"),
         ("source", "target"),
