@@ -108,6 +108,8 @@ def _strings(value: Any, depth: int = 4) -> Iterator[str]:
 
 def _says_enough(text: str, role: str, is_alone: bool) -> bool:
     """One word under `code` or `table` is a name. Under an unknown name, it takes a sentence."""
+    if role == "asking" and re.fullmatch(r"\[[\d\s,]*\]", text):  # token ids, as a table holds them
+        return False
     if role != "unknown":
         return not is_alone or not re.fullmatch(r"[\w./-]{0,40}", text.strip(), re.ASCII)
     is_sentence = text.rstrip().endswith((".", "?", "!", "。", "？", "！")) and is_prose(text)
