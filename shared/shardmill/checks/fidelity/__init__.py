@@ -193,11 +193,7 @@ def check_comparisons(index: Index, record: SetRecord) -> Iterator[Finding]:
     for name, lane in record.lanes.items():
         if lane.absent:
             continue
-        if index.format == 1:
-            yield Finding(
-                CHECK, INDEX_FILE, "is from before this check, so no source was compared. Build again", True
-            )
-        elif lane.compared is None or lane.compared.shards != record.lane_digest(name):
+        if lane.compared is None or lane.compared.shards != record.lane_digest(name):
             yield Finding(
                 CHECK, INDEX_FILE, f"lists shards of `{name}` that were never compared with their sources"
             )
@@ -205,6 +201,6 @@ def check_comparisons(index: Index, record: SetRecord) -> Iterator[Finding]:
             yield Finding(
                 CHECK,
                 INDEX_FILE,
-                f"has no sampled record of `{name}` in its shards, so none was compared",
+                f"has no record of `{name}` that was compared with its shards. If another version built it, build again",
                 True,
             )
