@@ -134,13 +134,17 @@ class Stubs:
         return seconds, answers * len(files)
 
     def tokenize_and_match(self, matchers: Any, fit: Any, pieces: list[Any], store: Store) -> Call:
+        calls = [self._tokenized(job, file, span, store) for job, file, _, span in pieces]
+        return sum(seconds for seconds, _ in calls), [answer for _, answer in calls]
+
+    def _tokenized(self, job: Any, file: Any, span: Any, store: Store) -> Call:
         """Stores a real piece's table under new hashes, with no tokens."""
-        ((job, file, _, span),), (seconds, ((real, _),)) = pieces, next(self._pieces)
+        seconds, ((real, _),) = next(self._pieces)
         name, (account, rows) = digest(file.name, span.start), self.store.head(job.piece_key(real))
         rows = rows.copy()
         rows["hash"] = rows["origin"] = scramble(draw(name), np.arange(len(rows)))
         store.put_piece(job.piece_key(name), account, Documents(np.zeros(1, np.uint16), None, rows))
-        return seconds, [(name, True)]
+        return seconds, (name, True)
 
     def write_unit(self, unit: Any, store: Store, folder: Path) -> Call:
         seconds, written = self._median("write_unit")

@@ -19,6 +19,7 @@ import numpy as np
 from benchmarks.builds import project
 from benchmarks.harness import empty_folder, hardware
 from shardmill.api.history import BuildRecord, LastBuild
+from shardmill.api.status import Status
 from shardmill.base.digests import digest, draw
 from shardmill.base.display import table
 from shardmill.base.documents import TABLE
@@ -28,10 +29,11 @@ from shardmill.base.shuffling import scramble
 from shardmill.base.store import PieceAccount, Store
 from shardmill.base.workers import open_workers
 from shardmill.building.context import Workspace
-from shardmill.building.planner import ReleasePlanner, index_of
+from shardmill.building.describing import make_index
+from shardmill.building.planner import ReleasePlanner
 from shardmill.dagster.outline import Outline
 from shardmill.dagster.reconcile import Reconciler
-from shardmill.dagster.view import Disk, View
+from shardmill.dagster.view import View
 from shardmill.lanes.inputs import Inputs
 from shardmill.layouts.shards import Written
 from shardmill.recipe.load import load_recipe
@@ -43,13 +45,13 @@ from shardmill.sources.pieces import cut_key
 DOCUMENTS, LENGTH, PIECES_A_FILE = 1000, 1000, 500
 SHARD_TOKENS = {7.5e9: 1 << 26, 1e12: 1 << 30}
 VERSION = "simulated"
-NOTES: dict[str, Any] = {}
+MEMOS: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class SimulatedStore(Store):
-    def memo(self, key: str, kind: str = "notes") -> Any:
-        return NOTES.get(key, [draw(VERSION), key])  # any other note is a piece's digest
+    def memo(self, key: str, kind: str = "memos") -> Any:
+        return MEMOS.get(key, [draw(VERSION), key])  # any other memo is a piece's digest
 
     def has(self, kind: str, key: str) -> bool:
         return True
@@ -80,7 +82,7 @@ def simulate(tokens: float) -> list[object]:
     step, count = recipe.sources["lane"].piece_bytes, round(tokens / (DOCUMENTS * LENGTH * PIECES_A_FILE))
     spans = [vars(PieceRange("jsonl", at * step, (at + 1) * step, step)) for at in range(PIECES_A_FILE)]
     files = [SimulatedFile(f"{number:05}.jsonl", step * PIECES_A_FILE, VERSION) for number in range(count)]
-    NOTES.update({cut_key(file, recipe.sources["lane"].reading): spans for file in files})
+    MEMOS.update({cut_key(file, recipe.sources["lane"].reading): spans for file in files})
     inputs = Inputs(
         recipe, SimulatedStore(workspace.home), Lock(), False, real.tokenizer, {"lane": files}, {}, {}
     )
@@ -99,7 +101,7 @@ def simulate(tokens: float) -> list[object]:
         ShardContents(slots=1, spans=1, counts=(Counts(),), fingerprint=digest(n)) for n in placement.shards
     ]
     shards = tuple(placement.records(Written(hashes={}, shards=tuple(contents))))
-    index = index_of(planner, {"flat": record.but(shards=shards)})
+    index = make_index(inputs, {}, {"flat": record.but(shards=shards)})
     reporting = report(Outline.of(recipe, workspace, {}), LastBuild(folder, index, BuildRecord.bare("", 0)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     seconds = [f"{value:.1f}" for value in (planning, locking, *reporting)]
@@ -120,8 +122,8 @@ def report(outline: Outline, built: LastBuild) -> list[float]:
     @dg.op(out={})
     def catch_up(context: dg.OpExecutionContext):
         started = time.perf_counter()
-        Reconciler(context.instance, View(outline, Disk(built))).partitions(delete=True)
-        view = View(outline, Disk())  # with no files to preview
+        Reconciler(context.instance, View(outline, Status(built))).partitions(delete=True)
+        view = View(outline, Status())  # with no files to preview
         view.ahead += view.shards(built.record, "flat", built.index.sets["flat"].shards)
         yield from Reconciler(context.instance, view).events()
         seconds.append(time.perf_counter() - started)

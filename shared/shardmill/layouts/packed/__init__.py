@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardmill.base.display import table
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
@@ -41,9 +40,7 @@ from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
 from shardmill.shard_formats.packed import NAME
 
-SIZE = """\
-Training rows: {rows:,}. Shards: {shards:,}. Trained tokens: {trained_tokens:,}. Slots filled: {fill:.2%}. \
-Shares are of {unit}, counted in the shards."""
+SIZE = "There are {rows:,} training rows, which are {fill:.2%} full. Weights and shares are of {unit}."
 FORMAT = """\
 Each `shard-*.npz` holds `ids` ({dtype}) and `mask` (uint8), in rows of {width:,}. The mask is 1 where a token \
 is a target. A conversation never runs over rows, and a document's first token is never a target. Padding \
@@ -163,21 +160,8 @@ class Packed(Layout[PackedSpec]):
     def describe(self, index: Index, record: SetRecord) -> list[str]:
         totals, spec = record.totals("train"), self.spec
         found = figures(spec, record, totals, record.totals("validation"))
-        rows = [
-            (
-                name,
-                f"{share['requested']:.2%}",
-                f"{share['achieved']:.2%}",
-                f"{share.get('epochs', 0):,.2f}",
-                totals[name].documents,
-                totals[name].tokens,
-                totals[name].trained_tokens,
-            )
-            for name, share in self.shares(record).items()
-        ]
         return [
             SIZE.format_map(found | {"unit": spec.unit.replace("_", " ")}),
-            table(["Lane", "Requested", "Achieved", "Epochs", "Documents", "Tokens", "Trained tokens"], rows),
             FORMAT.format(dtype=spec.dtype, width=spec.seq_len, pad=pad_id(index.tokenizer)),
             VALIDATION.format_map(found["validation"]) if found["validation"]["shards"] else "",
             EXAMPLE.format(folder=spec.folder or "."),
