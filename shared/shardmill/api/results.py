@@ -51,7 +51,7 @@ class _Checked:
     @property
     def warnings(self) -> list[str]:
         """The notes of checks that passed."""
-        return [f"{finding.check}: {finding}" for finding in self.verdict.select() if finding.is_note]
+        return [f"{finding.check}: {finding}" for finding in self.verdict.notes()]
 
     def to_dict(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.verdict.select()]

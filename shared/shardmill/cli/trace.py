@@ -15,7 +15,7 @@ from shardmill.cli import JsonOption
 from shardmill.reader import Batches, OpenSet, open_set
 from shardmill.reader.files import read_json
 from shardmill.reader.state import NOT_A_STATE, arguments_of
-from shardmill.reader.trace import Document
+from shardmill.reader.trace import TracedDocument
 
 
 def trace(
@@ -97,7 +97,7 @@ def _batches(data: OpenSet, given: dict[str, Any], path: Path | None) -> Batches
     return batches
 
 
-def _show_step(documents: list[Document]) -> None:
+def _show_step(documents: list[TracedDocument]) -> None:
     window = None
     for each in documents:
         if window != (each["rank"], each["row"]):
@@ -108,7 +108,7 @@ def _show_step(documents: list[Document]) -> None:
         _show_document(each)
 
 
-def _show_record(documents: list[Document]) -> None:
+def _show_record(documents: list[TracedDocument]) -> None:
     if not documents:
         show(
             "None of those steps reads it. It may be in the validation split, in a lane or a part that is not "
@@ -123,7 +123,7 @@ def _show_record(documents: list[Document]) -> None:
     show_table(header, [[dict(each)[key] for key in keys] for each in documents])
 
 
-def _show_document(document: Document, facts: bool = True) -> None:
+def _show_document(document: TracedDocument, facts: bool = True) -> None:
     """Its origin, and both ends of its text on one line."""
     source = "" if document["source"] == document["lane"] else f"{document['source']}: "
     part = "" if document["whole"] else ", part of a longer document"

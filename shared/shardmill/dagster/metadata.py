@@ -12,7 +12,7 @@ from shardmill.base.display import Table, bullets, listed, printable, prose, rea
 from shardmill.base.lock import PinnedTraining
 from shardmill.base.notes import PREFIX
 from shardmill.layouts.report import LaneFigures, flagged, left_out
-from shardmill.release.findings import FAULTS_SHOWN, Finding, shard_name
+from shardmill.release.findings import FAULTS_SHOWN, Finding, failures, notes, shard_name
 from shardmill.release.history import Entry, Size
 from shardmill.release.index import Counts, ShardRecord
 
@@ -186,14 +186,12 @@ def published(done: "Published") -> Entries:
 
 def check_result(key: dg.AssetCheckKey, findings: Sequence[Finding], advice: str) -> dg.AssetCheckResult:
     own = [finding for finding in findings if finding.check == key.name]
-    failures, notes = ([str(f) for f in own if f.is_note is note] for note in (False, True))
-    said = (
-        f"{listed(failures, FAULTS_SHOWN)}. {advice}" if failures else notes and f"Note: {listed(notes, 3)}"
-    )
+    faults, noted = [str(each) for each in failures(own)], [str(each) for each in notes(own)]
+    said = f"{listed(faults, FAULTS_SHOWN)}. {advice}" if faults else noted and PREFIX + listed(noted, 3)
     return dg.AssetCheckResult(
         asset_key=key.asset_key,
         check_name=key.name,
-        passed=not failures,
+        passed=not faults,
         description=printable(said.replace("`", "").strip()) if said else None,
-        metadata=_present({"failures": _list(failures[:ROWS_SHOWN]), "notes": _list(notes[:ROWS_SHOWN])}),
+        metadata=_present({"failures": _list(faults[:ROWS_SHOWN]), "notes": _list(noted[:ROWS_SHOWN])}),
     )

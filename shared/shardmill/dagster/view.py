@@ -13,10 +13,9 @@ from shardmill.base.digests import digest
 from shardmill.dagster import metadata
 from shardmill.dagster.outline import Node, Outline
 from shardmill.layouts.report import LaneFigures
-from shardmill.release.findings import CHECKS, Finding, faults_text, shard_name
+from shardmill.release.findings import CHECKS, Finding, failures, faults_text, shard_name
 from shardmill.release.index import ShardRecord
 
-Disk = Status
 PREVIEWED_SHARDS = 256  # of one set: a preview reads the shard
 UNKNOWN = "unknown"
 Results = dict[str | None, list[Finding]]  # by partition, and under None for the whole asset
@@ -166,11 +165,11 @@ def by_partition(shards: Iterable[ShardRecord], findings: Iterable[Finding]) -> 
 def by_shard(shards: Sequence[ShardRecord], findings: Sequence[Finding]) -> list[Finding]:
     """The shards' findings. A fault in a whole file counts against its shards, unless it was traced to one."""
     placed = [finding for finding in findings if finding.shard is not None]
-    failed, holders = {f.shard for f in placed if not f.is_note}, defaultdict(list)
+    failed, holders = {f.shard for f in failures(placed)}, defaultdict(list)
     for shard in shards:
         for file in shard.files.values():
             holders[file].append(shard.index)
-    for finding in findings:
-        if finding.shard is None and not finding.is_note and failed.isdisjoint(holders[finding.file]):
+    for finding in failures(findings):
+        if finding.shard is None and failed.isdisjoint(holders[finding.file]):
             placed += map(finding.at, holders[finding.file])
     return placed

@@ -43,12 +43,19 @@ class Finding:
         return replace(self, shard=shard)
 
 
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if not finding.is_note]
+
+
+def notes(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.is_note]
+
+
 def faults_text(findings: Iterable[Finding]) -> str:
     """One fault often fails several checks, and one file several ways. Each file is named once."""
     by_file: dict[str, list[Finding]] = {}
-    for finding in findings:
-        if not finding.is_note:
-            by_file.setdefault(finding.file, []).append(finding)
+    for finding in failures(findings):
+        by_file.setdefault(finding.file, []).append(finding)
     lines = [f"{same[0]} [{', '.join(dict.fromkeys(f.check for f in same))}]" for same in by_file.values()]
     return listed(lines, FAULTS_SHOWN)
 
@@ -64,16 +71,13 @@ class Verdict:
     def passed(self) -> bool:
         return not self.failures()
 
-    def failures(
-        self, name: str | None = None, check: str | None = None, shard: int | None = None
-    ) -> list[Finding]:
-        return [finding for finding in self.select(name, check, shard) if not finding.is_note]
+    def select(self, check: str | None = None) -> list[Finding]:
+        """Each once, though a fault in a file of the whole release counts against every set."""
+        found = (finding for findings in self.findings.values() for finding in findings)
+        return list(dict.fromkeys(finding for finding in found if check in (None, finding.check)))
 
-    def select(
-        self, name: str | None = None, check: str | None = None, shard: int | None = None
-    ) -> list[Finding]:
-        sets = self.findings.values() if name is None else [self.findings[name]]
-        found = (
-            f for findings in sets for f in findings if check in (None, f.check) and shard in (None, f.shard)
-        )
-        return list(dict.fromkeys(found))
+    def failures(self, check: str | None = None) -> list[Finding]:
+        return failures(self.select(check))
+
+    def notes(self, check: str | None = None) -> list[Finding]:
+        return notes(self.select(check))

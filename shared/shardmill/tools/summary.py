@@ -42,15 +42,16 @@ def show_notes(notes: list[str], style: str | None = "dim") -> None:
 
 
 def show_check(check: str, verdict: Verdict, unchecked: str | None = None) -> None:
-    findings = sorted(verdict.select(check=check), key=lambda finding: finding.is_note)
+    lines = [(str(each), "red") for each in verdict.failures(check)]
+    lines += [(f"{PREFIX}{each}", "yellow") for each in verdict.notes(check)]
     if verdict.failures(check=check):
         show_parts(("FAILED", "red"), (f"  {check}", None))
     else:
         show_parts(("passed", "green"), (f"  {check:<17}", None), (DESCRIPTIONS[check], "dim"))
-    for finding in findings[:FINDINGS_SHOWN]:
-        show(f"        {PREFIX * finding.is_note}{finding}", "yellow" if finding.is_note else "red")
-    if len(findings) > FINDINGS_SHOWN:
-        show(f"        and {len(findings) - FINDINGS_SHOWN:,} more")
+    for line, style in lines[:FINDINGS_SHOWN]:
+        show(f"        {line}", style)
+    if more := len(lines[FINDINGS_SHOWN:]):
+        show(f"        and {more:,} more")
     if unchecked:
         show(f"        not checked: {unchecked}", "dim")
 
@@ -68,7 +69,7 @@ def show_build(outcome: Outcome, seconds: float) -> None:
     for figures in report.sets.values():
         show_set(figures)
     notes = report.notes()
-    show_notes([*report.notices(), *(str(each) for each in verdict.select() if each.is_note)], "yellow")
+    show_notes([*report.notices(), *map(str, verdict.notes())], "yellow")
     show_notes(notes[:NOTES_SHOWN])
     if more := len(notes[NOTES_SHOWN:]):
         show(f"`shardmill inspect` shows {counted(more, 'more note')}.", "dim")
