@@ -31,6 +31,8 @@ def write_whole(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    with contextlib.suppress(OSError):
+        return os.link(source, target)  # the usual case: a new name, in a folder that is there
     if source == target:
         return
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shardmill.base.disk import scratch_name
+from shardmill.base.disk import flush, scratch_name
 from shardmill.base.store import Store
 from shardmill.base.workers import Workers
 from shardmill.layouts.shards import (
@@ -83,6 +83,8 @@ class _GrowingFiles:
                         total.update(chunk)
                         self._hashes[role] = total, (done := done + len(chunk))
             self._pending.popleft()
+        # Or the release's own flush would find all of a large lane still in the disk's cache.
+        flush(self.scratch / role for role in self._hashes)
 
 
 class ShardCache:
@@ -94,6 +96,7 @@ class ShardCache:
         self._growing: dict[str, _GrowingFiles] = {}
         self._writing: deque[Future[Any]] = deque()
         self._placed: list[tuple[str, str, Placement]] = []
+        self._stored = {folder.name for folder in self._folder.glob("[!.]*")}  # by earlier builds
         self.reused: set[str] = set()
 
     def close(self) -> None:
@@ -111,7 +114,7 @@ class ShardCache:
         self._placed.append((name, key, placement))
         if key in self._units:
             return
-        if path not in self._growing and (written := written_unit(self._folder / key)):
+        if key in self._stored and path not in self._growing and (written := written_unit(self._folder / key)):
             self._units[key] = written
             self.reused.add(key)
         elif isinstance(unit, JoinedUnit) and (path in self._growing or len(unit.parts) > 1):
@@ -164,7 +167,7 @@ class ShardCache:
 
     @cached_property
     def _known_parts(self) -> set[str]:
-        units = map(written_unit, self._folder.glob("[!.]*"))
+        units = (written_unit(self._folder / key) for key in self._stored)
         return {key for written in units if written for key in written.parts}
 
     def _write_parts(self, parts: Sequence[Section], path: str) -> None:

@@ -25,7 +25,7 @@ class Hashing:
         self._known = known
         self._folder, self._present = folder, set(files_in(folder))
         self._listed = read_manifest(folder)
-        statuses = {name: (folder / name).stat() for name in self._listed if os.path.isfile(folder / name)}
+        statuses = {name: status for name in self._listed if (status := _file_status(f"{folder}/{name}"))}
         self._inodes = {name: (status.st_dev, status.st_ino) for name, status in statuses.items()}
         large = {
             self._inodes[name]: name
@@ -55,6 +55,13 @@ class Hashing:
         return None if found == listed else WRONG_HASH
 
 
+def _file_status(path: str) -> os.stat_result | None:
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return status
+    return None
+
+
 def refuse_escapes(folder: Path) -> None:
     """A link may stay inside the folder, or lead to the blobs of the Hub client's cache.
 
@@ -64,12 +71,12 @@ def refuse_escapes(folder: Path) -> None:
     root = Path(os.path.realpath(folder))
     cache = root.parents[1] / "blobs" if root.parent.name == "snapshots" else root
     for parent, folders, files in os.walk(root):
-        for path in (Path(parent, name) for name in folders + files):
+        for path in (os.path.join(parent, name) for name in folders + files):
             with contextlib.suppress(OSError):  # whatever needs the file reports it
-                mode, name = path.lstat().st_mode, str(path.relative_to(root))
+                mode, name = os.lstat(path).st_mode, path.removeprefix(f"{root}/")
                 if stat.S_ISLNK(mode):
                     if not any(map(Path(os.path.realpath(path)).is_relative_to, (root, cache))):
                         raise ShardmillError(f"{name!r} is a link that leaves the release's folder.")
-                    mode = path.stat().st_mode
+                    mode = os.stat(path).st_mode
                 if stat.S_IFMT(mode) in (stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK):
                     raise ShardmillError(f"{name!r} is a pipe or a device, which no release holds.")

@@ -21,7 +21,7 @@ from shardmill.shard_formats.checksums import BlockChecksums
 from shardmill.shard_formats.spans import SPAN
 
 VERSION = 2
-BLOCK_TOKENS = 1 << 18
+BLOCK_TOKENS = 1 << 20
 SPANS_READ = 1 << 16
 
 
