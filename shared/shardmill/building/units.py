@@ -40,7 +40,7 @@ class _GrowingFiles:
         self.shards: list[Future[ShardContents]] = []
         self._pending: deque[Future[dict[str, int]]] = deque()
         self._hashes: dict[str, tuple[Any, int]] = {}  # by role, with the bytes that each has taken
-        self._thread = ThreadPoolExecutor(1)
+        self._thread, self._jobs = ThreadPoolExecutor(1), list[Future[None]]()
         scratch.mkdir(parents=True)
 
     def add(self, key: str, writing: Future[dict[str, int]]) -> None:
@@ -59,7 +59,9 @@ class _GrowingFiles:
 
     def hashed(self) -> Written:
         written = self.unhashed()
-        self._thread.submit(self._hash_finished_parts).result()
+        self._wake(None)
+        for job in self._jobs:  # each, since the system reports a failed flush only once
+            job.result()
         return written.but(
             hashes={role: total.hexdigest() for role, (total, _) in sorted(self._hashes.items())}
         )
@@ -70,10 +72,9 @@ class _GrowingFiles:
 
     def _wake(self, _: object) -> None:
         with contextlib.suppress(RuntimeError):  # the build was stopped
-            self._thread.submit(self._hash_finished_parts)
+            self._jobs.append(self._thread.submit(self._hash_finished_parts))
 
     def _hash_finished_parts(self) -> None:
-        """After an error, the next call goes on from the same byte, so `hashed` meets the error too."""
         while self._pending and self._pending[0].done():
             for role, end in self._pending[0].result().items():
                 total, done = self._hashes.get(role) or (hashlib.sha256(), 0)

@@ -1,3 +1,4 @@
+import errno
 import json
 import subprocess
 
@@ -116,7 +117,7 @@ def test_what_a_template_leaves_out_reaches_the_report(project):
     rows = [{"messages": [{"role": "user", "content": "Well?"}, reply]} for reply in (thinking, calling)]
     project.recipe({"talk": project.jsonl("talk.jsonl", rows)}, lanes={"talk": {"unsupported": "drop"}})
     shown = project.cli("build", "recipe.yaml").stdout
-    assert "flagged: 1 template omits reasoning" in shown
+    assert "1 template omits reasoning" in shown.partition("Kept, but worth a look")[2]
     assert "1 template lacks tool calls" in shown
 
 
@@ -227,6 +228,21 @@ def test_a_lane_that_is_hashed_as_it_grows_has_the_hash_of_its_bytes(project):
         project.build(workers=2)
         listed = read_manifest(project.out)
         assert listed == {name: file_sha256(project.out / name) for name in listed}
+
+
+def test_a_flush_that_fails_while_a_lane_grows_stops_the_build(project, in_process, monkeypatch):
+    errors = [OSError(errno.EIO, "Input/output error")]
+
+    def flush(paths):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr("shardmill.building.units.flush", flush)
+    sets = {"main": {"layout": "flat", "mix": {"web": 1}, "shard_tokens": 1000}}
+    project.recipe({"web": project.jsonl("web.jsonl", texts(100))}, sets=sets)
+    with pytest.raises((OSError, ShardmillError), match="Input/output error"):
+        project.build()
+    assert not project.out.exists()
 
 
 def test_a_lane_with_no_documents_is_not_blamed_on_its_validation(project):
