@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from shardmill.filters.ngrams import Alphabet, HeldOutTexts, NgramIndex
+from shardmill.migrate.held_out import former_index, read_index
 from tests.filters.pages import page, words
 from tests.filters.test_ngrams import matching
 
@@ -111,6 +112,6 @@ def test_the_index_takes_under_eight_bytes_a_character():
 
 def test_an_index_of_the_first_format_still_finds_its_texts():
     letters = [bytes([byte]) for byte in range(256)]
-    index = NgramIndex.from_bytes(HeldOutTexts([[sentence(1, 30)]], 13).format_1(Alphabet.of(letters)))
+    index = read_index(former_index([sentence(1, 30)], 13, Alphabet.of(letters)))
     ids = np.frombuffer((sentence(2, 30) + sentence(1, 13)).encode(), np.uint8)
     assert index.matches(ids, np.array([0, 209]), np.array([209, len(ids)])).tolist() == [1]

@@ -88,31 +88,33 @@ def _load(function: FunctionType, types: tuple[Any, ...]) -> tuple[Any, Any]:
     """The kernel's entry point, and the engine that owns its memory."""
     from llvmlite import binding
 
-    source, machine = Path(function.__code__.co_filename), _machine()
+    source = Path(function.__code__.co_filename)
     sources = bytes_digest(source.read_bytes() + Path(__file__).read_bytes())
-    processor = machine.triple, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    name = f"{function.__name__}.{digest(sources, repr(types), processor)}"
-    code = cached_bytes(source, name, lambda: machine.emit_object(_compile(function, types)))
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    name = f"{function.__name__}.{digest(sources, repr(types), _processor())}"
+    code = cached_bytes(source, name, lambda: _machine().emit_object(_compile(function, types)))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return _ENTRY(engine.get_function_address("entry")), engine
+
+
+@functools.cache
+def _processor() -> tuple[str, str, str]:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
 def _machine() -> Any:
     """This processor, set up as numba does it."""
     from llvmlite import binding
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(
-        cpu=binding.get_host_cpu_name(),
-        features=binding.get_host_cpu_features().flatten(),
-        opt=3,
-        reloc="static" if target.name.startswith("x86") else "default",
-        jit=True,
-    )
+    triple, name, features = _processor()
+    target = binding.Target.from_triple(triple)
+    reloc = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(name, features, opt=3, reloc=reloc, jit=True)
 
 
 def cached_bytes(source: Path, name: str, make: Callable[[], bytes]) -> bytes:

@@ -14,6 +14,7 @@ from shardmill.filters.duplicates import SeenHashes, is_in
 from shardmill.filters.ngrams import NgramIndex
 from shardmill.lanes.validation import place_of
 from shardmill.layouts.shards import Block
+from shardmill.migrate.held_out import read_index
 from shardmill.release.findings import Finding
 from shardmill.release.index import HeldOutRecord, Index, SetRecord, ShardRecord
 
@@ -128,7 +129,7 @@ def _check_held_out(
 
 @functools.lru_cache(maxsize=16)
 def _read_ngrams(path: Path, version: str) -> NgramIndex:
-    return NgramIndex.from_bytes(path.read_bytes())
+    return read_index(path.read_bytes())
 
 
 def exclusions_from(own: list[DocumentHashes], others: list[DocumentHashes], index: Index) -> Exclusions:

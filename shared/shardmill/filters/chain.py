@@ -5,7 +5,6 @@ compared with them.
 """
 
 import importlib
-import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
 from shardmill.filters.files import FilterFile
 from shardmill.filters.scripts import UNSPACED_LANGUAGES
-from shardmill.filters.texts import Texts
+from shardmill.filters.texts import Batch, Texts, batches
 from shardmill.recipe.fields import Call
 from shardmill.recipe.filters import FileName, Filtering, GopherQuality, Language, Options
 from shardmill.recipe.functions import FAULTS, Function
@@ -99,18 +98,18 @@ class Own:
             labels = [self._label(function(text)) for text in texts.strings]
         except FAULTS as error:
             raise self.function.failure(error) from None
-        if len(set(labels)) > MOST_REASONS:
-            raise ShardmillError(
-                f"{self.function.name} gave over {MOST_REASONS} different reasons. A reason names a rule, and "
-                "is published, so leave the text and what was measured out of it."
-            )
         return {"label": np.array(labels)}
 
     def failures(self, measures: np.ndarray) -> list[tuple[str, float | None, np.ndarray, np.ndarray]]:
         labels, unknown = measures["label"], np.full(len(measures), np.nan)
+        if len(distinct := np.unique(labels)) > MOST_REASONS:
+            raise ShardmillError(
+                f"{self.function.name} gave over {MOST_REASONS} different reasons. A reason names a rule, and "
+                "is published, so leave the text and what was measured out of it."
+            )
         return [
             (f"{self.name}_{label.decode()}".removesuffix("_-"), None, unknown, labels == label)
-            for label in np.unique(labels[labels != b""])
+            for label in distinct[distinct != b""]
         ]
 
     def _label(self, answer: Any) -> str:
@@ -193,105 +192,106 @@ class Chain:
             )
         return None
 
-    def judge(self, key: str, rows: np.ndarray, stages: "Callable[[], Stages]", store: Store) -> "Verdicts":
-        """Judges the records at `rows`, and stores the measures under `key`. `stages` is called if one is missing."""
-        kept, entries, rules = np.ones(len(rows), bool), [np.zeros(0, VERDICT)], list[Rule]()
-        unspaced, records = np.zeros(len(rows), bool), bytes_digest(rows.astype("<u4").tobytes())
-        for at, step in enumerate(self.steps):
-            if not kept.any():
-                break
-            rewrites_before = sum(place < at for place in self.rewrites)
-            file = Derived(
-                store, key, f"measures-{digest(RULES_VERSION, step.key, rewrites_before, records)}"
-            )
-            measures = self._measures(at, file, kept, stages)
-            if step.provides("ENGLISH"):
-                unspaced |= kept & (measures["unspaced"] != 0)
-            if drawn := step.provides("HISTOGRAM"):
-                entries.append(_entries(kept, SCORED + at, measures[drawn]))
-            for position, (reason, limit, values, failing) in enumerate(step.failures(measures)):
-                if (dropped := kept & failing).any():
-                    entries.append(_entries(dropped, len(rules), values))
-                    if limit is not None and "label" in (measures.dtype.names or ()):
-                        entries[-1]["label"] = measures["label"][dropped]
-                    rules.append(Rule(at, position * isinstance(step, BuiltIn), reason, limit))
-                    kept &= ~dropped
-        return Verdicts(np.concatenate(entries), rules, int((unspaced & ~kept).sum()))
+    def judge(
+        self, key: str, rows: np.ndarray, strings: Callable[[], list[str]], store: Store
+    ) -> tuple["Verdicts", dict[int, str]]:
+        """Judges the records at `rows`, and stores their measures under `key`.
 
-    def _measures(
-        self, at: int, file: Derived, wanted: np.ndarray, stages: "Callable[[], Stages]"
-    ) -> np.ndarray:
-        step, found = self.steps[at], file.find()
-        missing = wanted & ~found[0]["measured"] if found else wanted
-        if found and not missing.any():
-            return found[0]
-        batch = stages().before(at, wanted)
-        if step.provides("ON_DEMAND"):
-            batch = batch.only(missing)
-        new = dict(step.measure(batch.texts))
-        if step.provides("ENGLISH"):
+        `strings` is called only if a measure is missing. The kept texts that were then rewritten are returned by row.
+        """
+        records, tables, rewritten = bytes_digest(rows.astype("<u4").tobytes()), [], dict[int, str]()
+        for at, step in enumerate(self.steps):
+            name = digest(RULES_VERSION, step.key, sum(place < at for place in self.rewrites), records)
+            tables.append(_Measures(step, Derived(store, key, f"measures-{name}"), len(rows)))
+        if (verdicts := _decide(tables, len(rows))) is None:
+            for batch in batches(strings()):
+                kept = _measure(tables, batch)
+                if self.rewrites:
+                    rewritten.update(zip(rows[kept.indexes].tolist(), kept.texts.strings, strict=True))
+            for table in tables:
+                table.save()
+            verdicts = _decide(tables, len(rows))
+        assert verdicts
+        return verdicts, rewritten
+
+    def rewrite(self, strings: list[str]) -> list[str]:
+        """The texts as the last filter leaves them."""
+        for step in self.steps:
+            if isinstance(step, BuiltIn) and (rewrite := step.provides("rewrite")):
+                strings = [text for each in batches(strings) for text in rewrite(each.texts, step.options).strings]
+        return strings
+
+
+class _Measures:
+    """One filter's measures of a piece. It has them for at least the texts that have ever reached that filter."""
+
+    def __init__(self, step: BuiltIn | Own, file: Derived, count: int) -> None:
+        self.step, self._file, self._changed = step, file, False
+        self.values = found[0].copy() if (found := file.find()) else np.zeros(count, [("measured", "?")])
+
+    def add(self, batch: Batch) -> None:
+        new = dict(self.step.measure(batch.texts))
+        if self.step.provides("ENGLISH"):
             new["unspaced"] = batch.texts.unspaced
-        fields = [("measured", "?"), *((name, "S40" if name == "label" else "<f4") for name in sorted(new))]
-        measures = found[0].copy() if found else np.zeros(len(wanted), fields)
+        if len(self.values.dtype) == 1:
+            fields = [(name, "S40" if name == "label" else "<f4") for name in sorted(new)]
+            self.values = np.zeros(len(self.values), [("measured", "?"), *fields])
         for name, values in {**new, "measured": True}.items():
-            measures[name][batch.indexes] = values
-        file.write(measures)
-        return measures
+            self.values[name][batch.indexes] = values
+        self._changed = True
+
+    def save(self) -> None:
+        if self._changed:
+            self._file.write(self.values)
+
+
+def _measure(tables: list[_Measures], batch: Batch) -> Batch:
+    """Takes a batch through the chain, adding the measures that are missing. Returns the texts that are kept."""
+    kept = np.ones(len(batch.indexes), bool)
+    for table in tables:
+        step, rewrite = table.step, table.step.provides("rewrite")
+        # Filters share a batch's words and lines. A smaller batch must be split again, which seldom pays.
+        if rewrite or 4 * kept.sum() < len(kept):
+            batch, kept = batch.only(kept), kept[kept]
+        if not kept.any():
+            break
+        if (missing := kept & ~table.values["measured"][batch.indexes]).any():
+            table.add(batch.only(missing) if step.provides("ON_DEMAND") else batch)
+        for *_, failing in step.failures(table.values[batch.indexes]):
+            kept &= ~failing
+        if rewrite and isinstance(step, BuiltIn):
+            batch = Batch(batch.indexes, rewrite(batch.texts, step.options))
+    return batch.only(kept)
+
+
+def _decide(tables: list[_Measures], count: int) -> "Verdicts | None":
+    """None if a measure is missing."""
+    kept, unspaced = np.ones(count, bool), np.zeros(count, bool)
+    entries, rules = [np.zeros(0, VERDICT)], list[Rule]()
+    for at, table in enumerate(tables):
+        step, measures = table.step, table.values
+        if not kept.any():
+            break
+        if not measures["measured"][kept].all():
+            return None
+        if step.provides("ENGLISH"):
+            unspaced |= kept & (measures["unspaced"] != 0)
+        if drawn := step.provides("HISTOGRAM"):
+            entries.append(_entries(kept, SCORED + at, measures[drawn]))
+        for position, (reason, limit, values, failing) in enumerate(step.failures(measures)):
+            if (dropped := kept & failing).any():
+                entries.append(_entries(dropped, len(rules), values))
+                if limit is not None and "label" in (measures.dtype.names or ()):
+                    entries[-1]["label"] = measures["label"][dropped]
+                rules.append(Rule(at, position * isinstance(step, BuiltIn), reason, limit))
+                kept &= ~dropped
+    return Verdicts(np.concatenate(entries), rules, int((unspaced & ~kept).sum()))
 
 
 def _entries(chosen: np.ndarray, rule: int, values: np.ndarray) -> np.ndarray:
     entries = np.zeros(chosen.sum(), VERDICT)
     entries["document"], entries["rule"], entries["value"] = np.flatnonzero(chosen), rule, values[chosen]
     return entries
-
-
-class Batch(NamedTuple):
-    """Some of a piece's texts."""
-
-    indexes: np.ndarray
-    texts: Texts
-
-    def only(self, wanted: np.ndarray) -> "Batch":
-        """`wanted` is a mask over the whole piece."""
-        if (own := wanted[self.indexes]).all():
-            return self
-        return Batch(self.indexes[own], Texts(list(itertools.compress(self.texts.strings, own))))
-
-
-class Stages:
-    """A piece's texts on their way through a chain, which may rewrite them."""
-
-    def __init__(self, chain: Chain, strings: list[str]) -> None:
-        self._chain, self._strings = chain, strings
-        self._step, self._batch = 0, self._whole()
-
-    def before(self, step: int, wanted: np.ndarray) -> Batch:
-        """At least the `wanted` texts, as the filter at `step` gets them.
-
-        Filters share a batch's words and lines. A smaller batch must be split again, which pays only if it is much
-        smaller, or is about to be rewritten.
-        """
-        if step < self._step or wanted[self._batch.indexes].sum() < wanted.sum():
-            self._step, self._batch = 0, self._whole()
-        for at in self._chain.rewrites:
-            if self._step <= at < step:
-                rewriter, batch = self._chain.steps[at], self._batch
-                assert isinstance(rewriter, BuiltIn)
-                batch = batch if at == self._step else batch.only(wanted)
-                self._batch = Batch(
-                    batch.indexes, rewriter.provides("rewrite")(batch.texts, rewriter.options)
-                )
-        if step in self._chain.rewrites or 4 * wanted.sum() < len(self._batch.indexes):
-            self._batch = self._batch.only(wanted)
-        self._step = step
-        return self._batch
-
-    def final(self, wanted: np.ndarray) -> list[str]:
-        """The `wanted` texts as the last filter leaves them."""
-        return self.before(len(self._chain.steps), wanted).only(wanted).texts.strings
-
-    def _whole(self) -> Batch:
-        return Batch(np.arange(len(self._strings)), Texts(self._strings))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ _LONGEST = 4095  # bytes of a run that are compared
 _LOWER = bytes(range(256)).lower()
 _NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalnum())
 _DTYPES = ("<u4", "<u2", "u1", "<u8", "<u8", "<u8", "<u8")
-_FIRST_DTYPES = ("<u4", "<u2", "u1", "<u8", "<u8", "<u4", "<u8")
 
 
 @dataclass(frozen=True)
@@ -146,27 +145,6 @@ class HeldOutTexts:
         long = Table(self._window, STRIDE, bits, _without_repeats(_sorted(long_entries(), self._room)))
         return NgramIndex(sum(texts), alphabet, long, short_table(short))
 
-    def format_1(self, alphabet: Alphabet) -> bytes:
-        """The index as it once was written, since earlier locks know the texts by its digest."""
-        (batch,) = self._batches
-        runs = batch.runs(self._words, self._least)
-        bits = np.zeros(2 << (len(batch.letters) >> 3).bit_length(), np.uint64)
-        starts, stops = (batch.offsets[edges].astype(np.int64) for edges in runs)
-        heads, hashes = hash_runs(batch.letters, starts, stops - starts, self._window, bits)
-        order = np.unique(hashes, return_index=True)[1]
-        order = order[np.argsort(heads[order], kind="stable")]
-        header = [1, self._window, len(np.unique(batch.text_of(runs.starts)))]
-        arrays = (
-            header,
-            alphabet.sizes,
-            alphabet.data,
-            bits,
-            heads[order],
-            (stops - starts)[order],
-            hashes[order],
-        )
-        return b"".join(_chunks(arrays, _FIRST_DTYPES, 1))
-
     @cached_property
     def _common(self) -> np.ndarray:
         texts: list[int] = []
@@ -189,17 +167,12 @@ class HeldOutTexts:
         return table_entries(heads, lengths, hashes)
 
 
-def _chunks(arrays: Sequence[Any], dtypes: Sequence[str], alignment: int) -> Iterator[Any]:
-    for array in map(np.asarray, arrays, dtypes):
-        yield from (len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % alignment))
-
-
-def _split(data: bytes | memoryview, dtypes: Sequence[str], alignment: int) -> list[np.ndarray]:
+def _split(data: bytes | memoryview) -> list[np.ndarray]:
     arrays, at = [], 0
-    for dtype in dtypes:
+    for dtype in _DTYPES:
         count = min(int.from_bytes(data[at : at + 8], "little"), len(data))
         arrays.append(np.require(np.frombuffer(data, dtype, count, at + 8), requirements="A"))
-        at += 8 + arrays[-1].nbytes + -arrays[-1].nbytes % alignment
+        at += 8 + arrays[-1].nbytes + -arrays[-1].nbytes % 8
     return arrays
 
 
@@ -210,25 +183,19 @@ class NgramIndex:
     long: Table
     short: Table
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[Any]:
         """Of its file."""
         header = [FORMAT, self.long.window, self.texts, self.short.stride]
-        return _chunks(
-            [header, self.alphabet.sizes, self.alphabet.data, *self.long[2:], *self.short[2:]], _DTYPES, 8
-        )
+        arrays = header, self.alphabet.sizes, self.alphabet.data, *self.long[2:], *self.short[2:]
+        for array in map(np.asarray, arrays, _DTYPES):
+            yield from (len(array).to_bytes(8, "little"), array.data, bytes(-array.nbytes % 8))
 
     @classmethod
     def from_bytes(cls, data: bytes | memoryview) -> Self:
         """Raises `ValueError` for anything that is not an index. The tables are views of `data`."""
-        if data[8:12] == (1).to_bytes(4, "little"):
-            header, sizes, letters, bits, heads, lengths, hashes = _split(data, _FIRST_DTYPES, 1)
-            (_, window, texts), version, short = header.tolist(), FORMAT, short_table([])
-            entries = np.sort(table_entries(heads, np.minimum(lengths, _LONGEST), hashes))
-        else:
-            header, sizes, letters, bits, entries, *rest = _split(data, _DTYPES, 8)
-            version, window, texts, stride = header.tolist()
-            short = Table(1, stride, *rest)
-        long = Table(window, STRIDE, bits, entries)
+        header, sizes, letters, bits, entries, *rest = _split(data)
+        version, window, texts, stride = header.tolist()
+        long, short = Table(window, STRIDE, bits, entries), Table(1, stride, *rest)
         fits = len(sizes) and sizes.sum() == len(letters) and len(entries) + len(short.entries)
         for table in long, short:
             fits = fits and (len(table.bits) // 2).bit_count() == len(table.bits).bit_count() == 1

@@ -1,8 +1,10 @@
 """A batch of texts as filters see it. Words and lines are found once, for all the filters that ask."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +12,15 @@ from shardmill.base.documents import bounds_of
 from shardmill.filters.scripts import count_unspaced
 from shardmill.filters.words import (
     LINE,
-    MEMO,
-    MEMO_BITS,
     WORD,
     character_kinds,
     count_repeats,
     split_lines,
     split_words,
 )
+
+# Characters of a batch. Its words and lines then stay in the processor's cache, and the next batch reuses the memory.
+BATCH = 500_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Texts:
 
     @cached_property
     def words(self) -> Items:
-        return self._split(split_words, WORD, np.zeros(1 << MEMO_BITS, MEMO))
+        return self._split(split_words, WORD)
 
     @cached_property
     def lines(self) -> Items:
@@ -84,11 +87,29 @@ class Texts:
         """Which texts are mostly in a script that puts no spaces between words."""
         return 3 * count_unspaced(self.points, self.bounds) > self.lengths
 
-    def _split(self, kernel: Any, dtype: np.dtype, *room: np.ndarray) -> Items:
+    def _split(self, kernel: Any, dtype: np.dtype) -> Items:
         # Untouched pages cost nothing, so there is room for an item at every character.
         values, firsts = np.empty(len(self.points) + 2, dtype), np.zeros(len(self) + 1, np.int64)
-        kernel(self.points, self.bounds, character_kinds(), values, firsts, *room)
+        kernel(self.points, self.bounds, character_kinds(), values, firsts)
         return Items(values[: firsts[-1]], firsts)
+
+
+class Batch(NamedTuple):
+    """Some of a piece's texts."""
+
+    indexes: np.ndarray
+    texts: Texts
+
+    def only(self, wanted: np.ndarray) -> "Batch":
+        if wanted.all():
+            return self
+        return Batch(self.indexes[wanted], Texts(list(itertools.compress(self.texts.strings, wanted))))
+
+
+def batches(strings: list[str]) -> Iterator[Batch]:
+    numbers = Texts(strings).bounds[:-1] // BATCH
+    for start, stop in itertools.pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)), len(strings)]):
+        yield Batch(np.arange(start, stop), Texts(strings[start:stop]))
 
 
 def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import functools
 import string
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from shardmill.base.compiling import helper, inlined, kernel
 from shardmill.filters.scripts import categories
@@ -19,10 +20,9 @@ OPENS_SENTENCE = 1 << 14
 WORD = np.dtype([("hash", "<u8"), ("length", "<u4"), ("kinds", "<u4")])
 # A line's `start` and `stop` leave out the white space around it, and its `hash` and `length` do not.
 LINE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("hash", "<u8"), ("length", "<i8")])
-# Where the words of a recent stretch with punctuation are, by the stretch's hash.
-MEMO, MEMO_BITS = np.dtype([("hash", "<u8"), ("first", "<u4"), ("count", "<u4")]), 15
-_LONGEST_MEMO = 64  # characters. The hashes of much longer stretches can be made to collide
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+# A line's hash is a sum of products, so that no character waits for the multiplication of the one before it.
+_FACTORS = np.array([xxh3_64_intdigest(bytes([at])) for at in range(256)], np.uint64)
 _EDGES = "…,:;!?¿؟¡()[]{}<>_#*&。？！，、；：～·।،۔؛٪—–"
 _QUOTES = "'\"”“`‘´’‚„»«「」『』（）〔〕【】《》〈〉"
 _TITLES = "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Sen Rep Rev Adm Messrs Inc Corp Co co Ltd Bros vs Ph.D"
@@ -82,10 +82,10 @@ def _is_among(points: np.ndarray, start: int, stop: int, names: np.ndarray) -> b
     value = 0
     for at in range(start, stop):
         value = value << 8 | (_APOSTROPHE if points[at] == _CURLY else min(points[at], 255))
-    for name in names:  # noqa: SIM110
-        if name == value:
-            return True
-    return False
+    found = False
+    for at in range(len(names)):  # with no early exit, many are compared at a time
+        found |= names[at] == value
+    return found
 
 
 @inlined
@@ -229,7 +229,7 @@ def _mark_sentences(words: np.ndarray, first: int, stop: int, ended: bool) -> bo
     for at in range(first, stop):
         word = words[at]
         if word.kinds & CONTENT:
-            word.kinds, ended = word.kinds & ~OPENS_SENTENCE | OPENS_SENTENCE * ended, False
+            word.kinds, ended = word.kinds | OPENS_SENTENCE * ended, False
         elif word.length == 1 and word.kinds & TERMINAL:
             ended = True
     return ended
@@ -237,44 +237,36 @@ def _mark_sentences(words: np.ndarray, first: int, stop: int, ended: bool) -> bo
 
 @kernel
 def split_words(
-    points: np.ndarray,
-    bounds: np.ndarray,
-    kinds: np.ndarray,
-    words: np.ndarray,
-    firsts: np.ndarray,
-    memo: np.ndarray,
+    points: np.ndarray, bounds: np.ndarray, kinds: np.ndarray, words: np.ndarray, firsts: np.ndarray
 ) -> None:
     """Each text is followed by a line feed. `words` has room for a word at every character, and two more."""
-    count = np.int64(0)
+    count, one = np.int64(0), np.uint64(1)
     for text in range(len(bounds) - 1):
-        at, ended = np.uint64(bounds[text]), True
-        while np.int64(at) < bounds[text + 1]:
-            start, total, seen, plain = at, np.uint64(0), 0, LETTER
-            while True:
-                kind = kinds[points[at]]
-                if kind & SPACE:
-                    break
-                total = (total + np.uint64(points[at]) + np.uint64(1)) * _MIX
-                seen, plain, at = seen | kind, plain & kind, at + np.uint64(1)
-            if at > start and plain:
-                word = words[count]
-                word.hash, word.length, word.kinds = total, at - start, seen | OPENS_SENTENCE * ended
-                count, ended = count + 1, False
-            elif at > start:
-                known = memo[total >> np.uint64(64 - MEMO_BITS)]
-                if known.hash == total and known.count and np.int64(at - start) <= _LONGEST_MEMO:
-                    for offset in range(known.count):
-                        words[count + np.int64(offset)] = words[np.int64(known.first) + np.int64(offset)]
-                    after = count + np.int64(known.count)
+        at, end, ended = np.uint64(bounds[text]), np.uint64(bounds[text + 1]), True
+        while at < end:
+            start, total, seen = at, np.uint64(0), 0
+            while kinds[points[at]] & LETTER:
+                total = (total + np.uint64(points[at]) + one) * _MIX
+                seen, at = seen | kinds[points[at]], at + one
+            first, stop = count, np.int64(at)
+            word = words[count]
+            word.hash, word.length, word.kinds = total, at - start, seen
+            # Most stretches are letters alone, or letters and one mark.
+            if kinds[points[at]] & SPACE:
+                word.kinds |= OPENS_SENTENCE * ended
+                count, ended = count + (at > start), ended & (at == start)
+            else:
+                while not kinds[points[at]] & SPACE:
+                    at += one
+                if np.int64(start) < stop == np.int64(at) - 1 and _suffix(points, kinds, np.int64(start), stop + 1):
+                    count = _add(points, kinds, stop, stop + 1, words, count + 1)
                 else:
-                    after = _split(points, kinds, np.int64(start), np.int64(at), words, count)
-                known.hash, known.first, known.count = total, count, after - count
-                ended = _mark_sentences(words, count, after, ended)
-                count = after
-            ended |= kind & BREAK != 0
-            at += np.uint64(1)
-            while np.int64(at) < bounds[text + 1] and points[at] == _BLANK:
-                at += np.uint64(1)
+                    count = _split(points, kinds, np.int64(start), np.int64(at), words, count)
+                ended = _mark_sentences(words, first, count, ended)
+            ended |= kinds[points[at]] & BREAK != 0
+            at += one
+            while at < end and points[at] == _BLANK:
+                at += one
         firsts[text + 1] = count
 
 
@@ -287,9 +279,12 @@ def split_lines(
     for text in range(len(bounds) - 1):
         start, end = bounds[text], bounds[text + 1] - 1
         while start < end:
-            at, total = np.uint64(start), np.uint64(0)
+            at, total, place = np.uint64(start), np.uint64(0), np.uint64(0)
             while not kinds[points[at]] & BREAK:
-                total, at = (total >> np.uint64(32) ^ total ^ np.uint64(points[at])) * _MIX, at + np.uint64(1)
+                total += np.uint64(points[at] + 1) * _FACTORS[place]
+                at, place = at + np.uint64(1), place + np.uint64(1)
+                if place == len(_FACTORS):
+                    total, place = (total >> np.uint64(32) ^ total) * _MIX, np.uint64(0)
             line, stop = lines[count], np.int64(at)
             line.hash, line.length = total, stop - start
             following = stop + 1 + (points[stop] == 13 and points[stop + 1] == 10)

@@ -12,7 +12,6 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from shardmill.base.errors import Rejected, ShardmillError
-from shardmill.filters.chain import Stages
 from shardmill.filters.redaction import EXAMPLES, redacted
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.entries import entry_maker, reader_for
@@ -69,7 +68,7 @@ class PieceContents:
         self.records, self._read = len(self.entries) + self.account.dropped.total(), self.entries
         if job.kind == "text" and job.clean:
             self._clean()
-        self._rewritten: list[str] | None = None  # the entries' texts as the filters leave them, once known
+        self.rewritten: dict[int, str] = {}  # by row, the texts as the filters leave them, as far as they are known
 
     def reject(self, row: int, rejected: Rejected) -> None:
         self.account.reject(row, rejected, self._job.redact)
@@ -82,9 +81,7 @@ class PieceContents:
     def keep(self, rows: Collection[int]) -> None:
         """Leaves only the entries at `rows`."""
         if not (wanted := np.isin(self.rows, list(rows))).all():
-            self._rewritten = self.stages.final(wanted) if self._job.filters.rewrites else None
             self.entries, self.rows = list(itertools.compress(self.entries, wanted)), self.rows[wanted]
-            vars(self).pop("stages", None)
 
     def only(self, rows: np.ndarray) -> "PieceContents":
         """Like `keep`, on a copy that shares the account."""
@@ -102,16 +99,17 @@ class PieceContents:
         self._unredacted[entry[0]] = original
         return entry[0], entry[1], original[2], entry[3]
 
-    @cached_property
-    def stages(self) -> Stages:
-        return Stages(self._job.filters, [_as_text(entry[1]) for entry in self.entries])
+    def texts(self) -> list[str]:
+        """What the filters judge."""
+        return [_as_text(entry[1]) for entry in self.entries]
 
     def final(self) -> list[Any]:
         """What is tokenized. A text that is rewritten to nothing is dropped, and is left as it was here."""
         values = [entry[1] for entry in self.entries]
         if self._job.filters.rewrites:
-            rewritten = self._rewritten or self.stages.final(np.ones(len(values), bool))
-            values = [text or value for value, text in zip(values, rewritten, strict=True)]
+            new = {row: text for row, text, *_ in self.entries if row not in self.rewritten}
+            self.rewritten.update(zip(new, self._job.filters.rewrite(list(new.values())), strict=True))
+            values = [self.rewritten[row] or text for row, text, *_ in self.entries]
         if self.passages and self._job.kind == "text":
             # A lane's functions return plain strings, which must keep their place in the continuous text.
             passages = (self.passages.get(entry[0]) for entry in self.entries)
