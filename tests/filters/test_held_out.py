@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardmill.filters.ngrams import Alphabet, HeldOutTexts, NgramIndex
+from shardmill.filters.ngrams import Alphabet, HeldOutTexts
 from shardmill.migrate.held_out import former_index, read_index
 from tests.filters.pages import page, words
 from tests.filters.test_ngrams import matching

@@ -104,7 +104,11 @@ def _processor() -> tuple[str, str, str]:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return (
+        binding.get_process_triple(),
+        binding.get_host_cpu_name(),
+        binding.get_host_cpu_features().flatten(),
+    )
 
 
 def _machine() -> Any:

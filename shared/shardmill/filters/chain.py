@@ -218,7 +218,9 @@ class Chain:
         """The texts as the last filter leaves them."""
         for step in self.steps:
             if isinstance(step, BuiltIn) and (rewrite := step.provides("rewrite")):
-                strings = [text for each in batches(strings) for text in rewrite(each.texts, step.options).strings]
+                strings = [
+                    text for each in batches(strings) for text in rewrite(each.texts, step.options).strings
+                ]
         return strings
 
 
@@ -233,7 +235,7 @@ class _Measures:
         new = dict(self.step.measure(batch.texts))
         if self.step.provides("ENGLISH"):
             new["unspaced"] = batch.texts.unspaced
-        if len(self.values.dtype) == 1:
+        if self.values.dtype.names == ("measured",):
             fields = [(name, "S40" if name == "label" else "<f4") for name in sorted(new)]
             self.values = np.zeros(len(self.values), [("measured", "?"), *fields])
         for name, values in {**new, "measured": True}.items():

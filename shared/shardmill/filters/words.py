@@ -258,7 +258,9 @@ def split_words(
             else:
                 while not kinds[points[at]] & SPACE:
                     at += one
-                if np.int64(start) < stop == np.int64(at) - 1 and _suffix(points, kinds, np.int64(start), stop + 1):
+                if np.int64(start) < stop == np.int64(at) - 1 and _suffix(
+                    points, kinds, np.int64(start), stop + 1
+                ):
                     count = _add(points, kinds, stop, stop + 1, words, count + 1)
                 else:
                     count = _split(points, kinds, np.int64(start), np.int64(at), words, count)

@@ -68,7 +68,9 @@ class PieceContents:
         self.records, self._read = len(self.entries) + self.account.dropped.total(), self.entries
         if job.kind == "text" and job.clean:
             self._clean()
-        self.rewritten: dict[int, str] = {}  # by row, the texts as the filters leave them, as far as they are known
+        self.rewritten: dict[
+            int, str
+        ] = {}  # by row, the texts as the filters leave them, as far as they are known
 
     def reject(self, row: int, rejected: Rejected) -> None:
         self.account.reject(row, rejected, self._job.redact)

@@ -1,7 +1,5 @@
 """What a release says about the documents that a lane dropped. It holds places and hashes, and never text."""
 
-from collections import Counter
-from collections.abc import Mapping
 from typing import Annotated, Self
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, model_validator
@@ -48,10 +46,3 @@ class Funnel(Model):
     removals: str = ""  # the digest of the list, if it has entries
     removed_tokens: tuple[Annotated[str, Field(pattern=r"^\d{1,10}:[0-9a-f]{16}$")], ...] = ()
     removed_places: tuple[Place, ...] = ()
-
-    def by_filter(self, dropped: Mapping[str, int]) -> dict[str, int]:
-        """The counts with each filter's rules added up, for a summary."""
-        counts: Counter[str] = Counter()
-        for reason, count in dropped.items():
-            counts[self.filters.get(reason, reason)] += count
-        return counts

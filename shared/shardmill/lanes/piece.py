@@ -103,7 +103,9 @@ class _PieceTask:
     def _store_documents(self) -> tuple[np.ndarray, bool]:
         earlier = self._earlier()
         rows = _record_rows(next(iter(earlier.values()))[1]) if earlier else self._contents.rows
-        verdicts, rewritten = self._job.filters.judge(self._shared, rows, lambda: self._at(rows).texts(), self._store)
+        verdicts, rewritten = self._job.filters.judge(
+            self._shared, rows, lambda: self._at(rows).texts(), self._store
+        )
         if rewritten:
             self._contents.rewritten.update(rewritten)
         kept = np.delete(rows, verdicts.dropped["document"])
