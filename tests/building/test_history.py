@@ -277,6 +277,17 @@ def test_a_release_that_would_publish_a_lane_now_withheld_goes(project, name):
     assert back(project).digest == first
 
 
+def test_a_release_goes_once_some_records_of_its_lane_are_withheld(project):
+    records = [{"text": text, "own": number % 2 == 0} for number, text in enumerate(texts(20))]
+    sources, sets = {"web": project.jsonl("web.jsonl", records)}, {"main": {"layout": "flat"}}
+    project.recipe(sources, sets=sets)
+    project.build()
+    others = {"source": "web", "where": {"own": False}, "withhold": "Not ours."}
+    project.recipe(sources, sets=sets, lanes={"web": {"where": {"own": True}}, "others": others})
+    project.build()
+    assert [entry.kept for entry in entries(project)] == [True, False]
+
+
 def test_a_card_that_was_edited_by_hand_is_not_overwritten(project):
     grow(project, 2)
     card = project.out / "README.md"

@@ -1,6 +1,7 @@
 """The index and the card of a release of format 1 or 2."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ def _from_format_2(index: Json) -> Json:
     """A note said whether it was a warning, and could quote records' keys."""
     notes = [{key: note[key] for key in ("subject", "kind", "text")} for note in index.get("doubts", ())]
     return index | {"doubts": notes, "private_notes": bool(notes)}
+
+
+def published_removals(digests: Iterable[str]) -> list[str]:
+    """Format 2 published the digest of its list of removals, and no ids. Its lines are numbered, so one is known."""
+    return ["old-1"] if any(digests) else []
 
 
 def has_unhashed_card(index_file: Path) -> bool:

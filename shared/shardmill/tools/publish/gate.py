@@ -22,9 +22,9 @@ from shardmill.checks.release import check_release
 from shardmill.filters.removals import Removals
 from shardmill.layouts.assembly import assemble_public
 from shardmill.recipe.model import Recipe
+from shardmill.release.exposure import Private
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import release_digest
-from shardmill.tools.publish.omitted import Private
 
 FAILURES_SHOWN = 3
 

@@ -10,8 +10,10 @@ from typing import Self
 
 from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
-from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile
+from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.models import NewerFormat, Stored
+from shardmill.migrate.release import published_removals
+from shardmill.release.exposure import Private
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import MANIFEST_FILE, manifest_bytes, read_manifest
 from shardmill.release.public import lanes_of, public_index, public_lock, sources_of, withheld_sources
@@ -61,35 +63,6 @@ class Omitted(Stored):
 
 
 @dataclass(frozen=True)
-class Private:
-    """What a local release keeps from its public copy. It never leaves the machine."""
-
-    removed: tuple[str, ...]
-    lanes: dict[str, set[str]]  # each withheld lane's pieces
-    sources: dict[str, set[str]]  # the pieces of each source that only withheld lanes read
-    held_out: bool
-
-    def __bool__(self) -> bool:
-        return bool(self.removed or self.lanes or self.held_out)
-
-    @classmethod
-    def of(cls, index: Index, lock: Lock, removed: tuple[str, ...]) -> Self:
-        def pieces(sources: Iterable[str]) -> set[str]:
-            files = [file for source in sources for file in lock.pins_of(source)]
-            return {*map(_place, files), *(piece.digest for file in files for piece in file.pieces)}
-
-        lanes = {name: pieces(lane.sources) for name, lane in lanes_of(index) if lane.withheld}
-        return cls(
-            removed, lanes, {name: pieces([name]) for name in withheld_sources(index)}, bool(index.held_out)
-        )
-
-
-def _place(file: PinnedFile) -> str:
-    """Stands for a file's pieces where a public lock lacks their digests."""
-    return f"{file.name}:{file.size}"
-
-
-@dataclass(frozen=True)
 class Held:
     """A release at a destination."""
 
@@ -107,8 +80,7 @@ class Held:
             raise
         except ShardmillError:
             return None
-        # Earlier versions published no ids. Theirs are numbered, so there was at least the first.
-        omitted = Omitted.of(index, ["old-1"] * any(lane.funnel.removals for _, lane in lanes_of(index)))
+        omitted = Omitted.of(index, published_removals([lane.funnel.removals for _, lane in lanes_of(index)]))
         if data := read(OMITTED_FILE):
             omitted |= Omitted.parse(data, OMITTED_FILE)
         return cls(index, omitted, read)
@@ -136,16 +108,8 @@ class Held:
         index, lock = self.index, self._lock
         if lock is None:
             return "has a lock that cannot be read, and so may hold private data"
-        lanes, sources = {n for n, lane in lanes_of(index) if not lane.withheld}, sources_of(index, False)
-        files = [file for source in sources for file in lock.pins_of(source)]
-        pieces = {piece.digest or _place(file) for file in files for piece in file.pieces}
-        for name, own in private.lanes.items():
-            # A lane that was withheld then already may share its source with a published one.
-            if name in lanes or (own & pieces and name not in self.omitted.lanes):
-                return f"holds the lane `{name}`, which is withheld now"
-        for name, own in private.sources.items():
-            if name in sources or own & pieces:
-                return f"holds records of the source `{name}`, which is withheld now"
+        if shown := private.withheld_in(index, lock, self.omitted.lanes):
+            return shown
         if (public_index(index, lock).but(notes=index.notes), public_lock(index, lock)) != (index, lock):
             return "has names or hashes of withheld, removed or held-out texts, which an earlier Shardmill published"
         return None
