@@ -29,7 +29,8 @@ def add_files(
 ) -> dict[str, str]:
     """Links or writes them beside those that are `present`. Returns their hashes."""
     names = Counter([*(name for name, _ in files), *present, *UNLISTED])
-    names.update({str(parent) for name in names for parent in PurePosixPath(name).parents})
+    folders = map(PurePosixPath, {name.rpartition("/")[0] for name in names})
+    names.update({str(each) for folder in folders for each in (folder, *folder.parents)})
     if clash := [name for name, count in names.items() if count > 1]:
         raise ShardmillError(
             f"Two files of the release would both be {min(clash)}. Choose another `copy_to` or `folder`."

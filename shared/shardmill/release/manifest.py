@@ -52,8 +52,10 @@ def files_in(folder: Path) -> list[str]:
     for root, folders, names in os.walk(folder):
         if root == str(folder):
             folders[:] = [name for name in folders if name not in KEPT_BY_TOOLS]
-        links = [name for name in folders if os.path.islink(Path(root, name))]
-        found += [Path(root, name).relative_to(folder).as_posix() for name in names + links]
+        # Path objects would take most of the time, and a release may have many thousand files.
+        prefix = "" if root == str(folder) else f"{os.path.relpath(root, folder)}/"
+        links = [name for name in folders if os.path.islink(f"{root}/{name}")]
+        found += [prefix + name for name in names + links]
     return sorted(found)
 
 
