@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardmill import ShardmillError, open_set
+from shardmill.api.history import last_build
 from shardmill.recipe.load import load_recipe
 from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.tools.publish import publish
@@ -89,6 +90,12 @@ def test_a_refresh_keeps_finished_shards_and_validation(frozen):
     after = fingerprints()
     assert built["changes"] == ["Source `notes`, grew: 2.jsonl."]
     assert before.items() < after.items()
+
+
+def test_the_record_of_the_last_build_opens(frozen):
+    for path in frozen.project.folder.glob(".shardmill/*/releases/*/built.json"):  # format 1 had none
+        last = last_build(load_recipe(frozen.project.path), frozen.project.settings().workspace)
+        assert last.record.started == json.loads(path.read_text())["started"]
 
 
 def test_gc_keeps_what_the_release_needs(frozen):

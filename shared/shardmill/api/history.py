@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import model_validator
+
 from shardmill.api.recipes import OpenRecipe
 from shardmill.base.digests import digest
 from shardmill.base.disk import write_whole
@@ -17,6 +19,7 @@ from shardmill.base.progress import Progress
 from shardmill.building.context import Settings, Workspace
 from shardmill.building.release import Outcome, build
 from shardmill.lanes.inputs import Inputs, files_digest
+from shardmill.migrate.store import upgrade_build_record
 from shardmill.recipe.load import load_recipe, own_files
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
@@ -85,6 +88,7 @@ class SourceSummary(Model):
 class BuildRecord(Stored):
     """Holds times and local names, so it stays out of the release."""
 
+    format: int = 2
     digest: str = ""  # of the release
     started: float
     finished: float
@@ -94,7 +98,8 @@ class BuildRecord(Stored):
     held_out: dict[str, SourceSummary] = {}
     lanes: dict[str, str] = {}  # changes when the lane's documents may
     tokenizer: PinnedTraining | None = None
-    changes: tuple[str, ...] = ()
+
+    _upgraded = model_validator(mode="before")(upgrade_build_record)
 
     @classmethod
     def bare(cls, release: str, when: float) -> Self:
@@ -149,7 +154,6 @@ def _record(recipe: Recipe, workspace: Workspace) -> BuildRecord | None:
 @dataclass(frozen=True)
 class Build:
     outcome: Outcome
-    record: BuildRecord
 
 
 def build_recorded(opened: OpenRecipe, settings: Settings, progress: Progress) -> Build:
@@ -160,17 +164,11 @@ def build_recorded(opened: OpenRecipe, settings: Settings, progress: Progress) -
         _mind_namesake(recipe, workspace, file, str(before.recipe_file), progress)
     versions = RecipeVersions.of(recipe)
     outcome = build(recipe, settings, progress)
-    if outcome.held:  # the release is not of these inputs
-        return Build(outcome, BuildRecord.bare(outcome.verdict.digest, started))
-    same = before and before.digest == outcome.verdict.digest
-    record = BuildRecord.of(outcome.inputs, versions, started).but(
-        digest=outcome.verdict.digest,
-        recipe_file=file,
-        changes=before.changes if before and same else tuple(outcome.changes),
-    )
-    if outcome.verdict.passed:
+    if outcome.verdict.passed and not outcome.held:  # a rollback is not of these inputs
+        record = BuildRecord.of(outcome.inputs, versions, started)
+        record = record.but(digest=outcome.verdict.digest, recipe_file=file)
         write_whole(workspace.work(recipe) / BUILD_RECORD_FILE, [record.to_json()])
-    return Build(outcome, record)
+    return Build(outcome)
 
 
 def _mind_namesake(recipe: Recipe, workspace: Workspace, file: str, earlier: str, progress: Progress) -> None:

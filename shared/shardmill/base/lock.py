@@ -93,7 +93,6 @@ class PinnedSet(Model):
     standalone: tuple[str, ...] = ()
     # lane -> the validation documents that it first had, for as long as some of them are missing.
     suspended: dict[str, tuple[str, ...]] = {}
-    old_batches: int = 0
 
 
 def file_of(pin: str) -> int:

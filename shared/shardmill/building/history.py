@@ -31,7 +31,7 @@ def log(recipe: Recipe, workspace: Workspace) -> list[Entry]:
     release = workspace.release(recipe)
     history = History.of(release)
     entries = [
-        entry.but(kept=history.is_kept(entry.digest) and (history_folder(release) / entry.digest).is_dir())
+        entry.but(kept=entry.digest in history.kept and (history_folder(release) / entry.digest).is_dir())
         for entry in history.entries
     ]
     found = _found(release, history)
@@ -73,7 +73,7 @@ def _has_more_texts(recipe: Recipe, name: str, level: Level, workspace: Workspac
 def lacks_removed(folder: Path, history: History, removals: Removals) -> bool:
     if not removals:
         return True
-    if history.is_kept(release_digest(folder)) and set(removal_digests(removals)) <= set(history.removed):
+    if release_digest(folder) in history.kept and set(removal_digests(removals)) <= set(history.removed):
         return True
     sets = Index.read(folder / INDEX_FILE).sets.values()
     return all(lane.funnel.removals == removals.digest for each in sets for lane in each.lanes.values())

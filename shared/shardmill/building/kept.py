@@ -86,9 +86,6 @@ class History(Stored):
         """Of the kept releases, the most recently used first."""
         return list(dict.fromkeys(entry.digest for entry in self.entries if entry.digest in self.kept))
 
-    def is_kept(self, digest: str) -> bool:
-        return digest in self.kept
-
     def with_entry(self, entry: Entry, origin: Origin) -> Self:
         entries = (entry, *self.entries)[:MOST_ENTRIES]
         return self.but(entries=entries, kept=self.kept | {entry.digest: origin})

@@ -92,7 +92,7 @@ def _named(prefix: str, history: History) -> str:
             f"{prefix[:40]!r} does not name one release. Give at least {FEWEST_DIGITS} digits of a digest that "
             "`shardmill log` lists."
         )
-    if not history.is_kept(digest := found.pop()):
+    if (digest := found.pop()) not in history.kept:
         raise ShardmillError(
             f"Release {digest[:12]} is no longer kept: it was older than `keep_releases` allows, or may have held "
             f"removed or withheld data. Kept: {', '.join(each[:12] for each in history.digests) or 'none'}."
@@ -104,7 +104,7 @@ def _before(history: History, present: str | None) -> str:
     """A second rollback goes further back. A release that is gone or damaged comes back itself."""
     if history.digests and history.digests[0] != present:
         return history.digests[0]
-    log = [entry for entry in history.entries if history.is_kept(entry.digest)]
+    log = [entry for entry in history.entries if entry.digest in history.kept]
     built = [entry.digest for entry in log if entry.action != "rollback"]
     later = [entry.digest for entry in log]
     # Before a release came what it replaced when it was built, which may have been there through a rollback.
@@ -145,7 +145,7 @@ def _damaged(digest: str, what: str) -> ShardmillError:
 def rollback_stands(context: BuildContext, inputs: Inputs) -> bool:
     """Whether the release was rolled back, and the inputs are still those of the one that it replaced."""
     history = History.of(context.release)
-    if context.settings.locked or not history.rejected or not history.is_kept(history.rejected):
+    if context.settings.locked or not history.rejected or history.rejected not in history.kept:
         return False
     origin, folder = history.kept[history.rejected], history_folder(context.release) / history.rejected
     if history.entries[0].digest != release_digest(context.release):

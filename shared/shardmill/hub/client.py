@@ -54,7 +54,7 @@ class Interrupted(Exception):
     """A transfer went wrong in a way that another attempt may mend."""
 
 
-def with_retries(repo: str, page: str, attempt: Callable[[], T], attempts: int | None = None) -> T:
+def _with_retries(repo: str, page: str, attempt: Callable[[], T], attempts: int | None = None) -> T:
     """Calls `attempt` until it works, or fails in a way that waiting cannot mend. `page` is the repo's URL."""
     disable_progress_bars()
     # The client's warnings quote signed URLs.
@@ -214,7 +214,7 @@ class Repo:
         return f"{constants.ENDPOINT}/{'datasets/' if self.kind == 'dataset' else ''}{self.name}"
 
     def with_retries(self, attempt: Callable[[], T], attempts: int | None = None) -> T:
-        return with_retries(self.name, self.page, attempt, attempts)
+        return _with_retries(self.name, self.page, attempt, attempts)
 
     def refuse_over_quota(self) -> None:
         """Xet reports a refused upload without the Hub's reason, so this asks what Xet asked."""

@@ -18,7 +18,7 @@ from shardmill.base.shuffling import uniform
 from shardmill.filters.duplicates import is_in
 from shardmill.lanes.fitting import CutCopies
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.parts import LanePiece, PieceSlice
+from shardmill.lanes.parts import LanePiece
 
 Unit = Literal["tokens", "documents"]
 # Of a lane that is not read whole: the pieces that are drawn from, and those that are searched for a moved document.
@@ -197,10 +197,6 @@ def _check_groups(lane: Lane, has_groups: bool, drawn: int, size: int, unit: Uni
             f"{where}: `{column}` has so few values that validation would take {drawn:,} of the lane's "
             f"{getattr(lane.account, unit):,} {unit}. Group by a finer column, or name a `validation` source."
         )
-
-
-def runs_of(picks: Sequence[ValidationDocument]) -> list[PieceSlice]:
-    return [part.run(indexes) for part, indexes in grouped(picks)]
 
 
 def grouped(picks: Sequence[ValidationDocument]) -> Iterator[tuple[LanePiece, np.ndarray]]:

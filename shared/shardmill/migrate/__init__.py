@@ -3,7 +3,7 @@
     lock.py           shardmill.lock
     release.py        shardmill.json and the card
     url_log.py        the pointer and the listings at a URL
-    receipts.py       what a workspace last published
+    store.py          what a workspace last built and published
     generators.py     the digests of a generator's pieces
     held_out.py       a held-out entry's n-gram index, and its digest
     reader_state.py   a checkpoint, and the order of batches that its run had

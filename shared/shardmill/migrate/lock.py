@@ -59,7 +59,6 @@ def _set(pinned: Json) -> Json:
         "corpora": pinned.get("corpora") or [name.removesuffix("/0") for name in first_shards],
         "standalone": [f"{lane}/{batch}" for lane in pinned.get("lanes", {}) for batch in batches],
         "shards_in_turn": max(map(len, pinned.get("horizons", {}).values()), default=0),
-        "old_batches": pinned.get("old_batches", 0),
     }
 
 

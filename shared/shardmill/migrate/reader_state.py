@@ -14,7 +14,7 @@ import numpy as np
 
 from shardmill.base.errors import ShardmillError
 from shardmill.reader.files import digest_of
-from shardmill.reader.layouts import Layout
+from shardmill.reader.layouts import StoredSet
 from shardmill.reader.order import Gain, Grid, Rest, Shuffle
 from shardmill.reader.phases import Cursor, Phase, Share
 from shardmill.reader.pools import CompressedRows, Pool, Validation
@@ -26,7 +26,7 @@ FORMATS = (1, 2)
 PLAIN, REPACKED = "plain", "repacked"
 
 
-def history_of(state: Mapping[str, Any], contents: Layout, pools: Sequence[Pool]) -> list[Any]:
+def history_of(state: Mapping[str, Any], contents: StoredSet, pools: Sequence[Pool]) -> list[Any]:
     """Its phases and its marks. Format 1 has one phase, with the set's own weights, and one digest for its data."""
     validating = isinstance(pools[0], Validation)
     if state["format"] == 2:

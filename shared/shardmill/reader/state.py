@@ -8,7 +8,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import natural, weight_of, whole_number
 from shardmill.migrate import reader_state
 from shardmill.reader.files import digest_of
-from shardmill.reader.layouts import Layout
+from shardmill.reader.layouts import StoredSet
 from shardmill.reader.loaders import unwrapped
 from shardmill.reader.phases import DRAWS, Phase, Share
 from shardmill.reader.pools import Pool, Validation
@@ -91,7 +91,7 @@ class Resumed(NamedTuple):
 def resume(
     state: Mapping[str, Any],
     own: Mapping[str, Any],
-    contents: Layout,
+    contents: StoredSet,
     pools: Sequence[Pool],
     epochs: int | None,
     new_stage: bool,
@@ -149,7 +149,11 @@ def _carrying(phase: Phase, carried: Mapping[str, Any]) -> Phase:
 
 
 def _history_of(
-    state: Mapping[str, Any], own: Mapping[str, Any], contents: Layout, pools: Sequence[Pool], new_stage: bool
+    state: Mapping[str, Any],
+    own: Mapping[str, Any],
+    contents: StoredSet,
+    pools: Sequence[Pool],
+    new_stage: bool,
 ) -> tuple[History, dict[str, Rewrite]]:
     """The state's history in the names of `pools`, and how those were rewritten that have not only grown."""
     if state["format"] not in (STATE_FORMAT, *reader_state.FORMATS):

@@ -36,7 +36,7 @@ class Entry(Model):
         folder: Path,
         action: Action,
         why: Iterable[str] = (),
-        before: "Entry | None" = None,
+        before: "Entry | Size | None" = None,
         known: Collection[str] = (),
     ) -> Self:
         """`known` are the hashes of the files that were there before."""

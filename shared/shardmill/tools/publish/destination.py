@@ -123,11 +123,8 @@ class Destination:
 
     def log_entry(self, known: Collection[str]) -> Entry:
         """`known` are the hashes of the files that were there before."""
-        entry = Entry.of(self.local.folder, "publish", self._why(), known=known)
-        before = size_of(self.held.index) if self.held else Size()
-        return entry.but(
-            change=Size(documents=entry.documents - before.documents, tokens=entry.tokens - before.tokens)
-        )
+        before = size_of(self.held.index) if self.held else None
+        return Entry.of(self.local.folder, "publish", self._why(), before, known)
 
     def _why(self) -> list[str]:
         """From the two public copies alone: the local log names files and values that may be private."""

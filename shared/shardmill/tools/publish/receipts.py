@@ -11,7 +11,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
 from shardmill.building.context import Workspace
 from shardmill.building.kept import history_folder
-from shardmill.migrate.receipts import receipt_in_store
+from shardmill.migrate.store import receipt_in_store
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import is_url, shown_url
 
