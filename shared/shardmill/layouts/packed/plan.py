@@ -44,7 +44,7 @@ FIRST_TOKENS_PER_WORKER, MOST_TOKENS_PER_WORKER = 1 << 21, 1 << 24
 SHARDS_IN_TURN = 32
 SIDE_BY_SIDE = 16  # the most shards that are being packed at once. The main process cannot keep up with more
 # Shards hold the same number of tokens, to within `MARGIN`, only if they have many rows and those are nearly full.
-MARGIN, STEADY_ROWS, STEADY_FILL = 1e-3, 2000, 0.995
+MARGIN, STEADY_ROWS, STEADY_FILL = 5e-4, 2000, 0.995
 
 
 def pad_id(tokenizer: TokenizerRecord) -> int | None:
