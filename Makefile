@@ -5,7 +5,7 @@ READY := .venv/.installed
 export DAGSTER_HOME ?= $(CURDIR)/.dagster
 INSTANCE := $(DAGSTER_HOME)/dagster.yaml
 
-.PHONY: sample test test-torch setup ui lint bench soak model
+.PHONY: sample test test-torch setup ui lint bench bench-tiny soak model
 
 sample: $(READY) $(INSTANCE)
 	$(BIN)/dagster asset materialize --select fruit_sft
@@ -30,6 +30,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.reader
+
+bench-tiny: $(READY) .venv-torch/.installed
+	$(BIN)/python -m benchmarks.tiny --peers .venv-torch/bin/python
 
 soak: $(READY)
 	$(BIN)/python -m tests.building.soak 200

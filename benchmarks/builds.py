@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.harness import BIN, Timing, empty_folder, timed, tokenizer_folder
+from benchmarks.harness import BIN, TINY, Timing, empty_folder, timed, tokenizer_folder
 
 CORES = len(os.sched_getaffinity(0))
 # An installed package has its bytecode, so the checkout may write its own.
@@ -33,12 +33,12 @@ def build(folder: Path, programs: Path = BIN) -> Timing:
 
 def in_turns(runs: Sequence[Callable[[], Timing]], rounds: int, warm_up: bool = False) -> list[list[Timing]]:
     """Each contender's timings. They take turns, so that a slow minute hits them all."""
-    return list(
-        map(list, zip(*[[run() for run in runs] for _ in range(rounds + warm_up)][warm_up:], strict=True))
-    )
+    rounds, warm_up = (1, False) if TINY else (rounds, warm_up)
+    timings = [[run() for run in runs] for _ in range(rounds + warm_up)][warm_up:]
+    return list(map(list, zip(*timings, strict=True)))
 
 
 def medians(runs: Sequence[Callable[[], Timing]], rounds: int = 5, warm_up: bool = True) -> list[Timing]:
     """A warm-up round is not counted."""
     timings = in_turns(runs, rounds, warm_up)
-    return [sorted(own, key=lambda timing: timing.seconds)[(rounds - 1) // 2] for own in timings]
+    return [sorted(own, key=lambda timing: timing.seconds)[(len(own) - 1) // 2] for own in timings]

@@ -10,7 +10,16 @@ from pathlib import Path
 
 from benchmarks.builds import CORES, build, medians, project
 from benchmarks.corpus import kernel_files, text_files, texts, write_files, write_lines
-from benchmarks.harness import HOME, Timing, empty_folder, hardware, python_with, timed, tokenizer_folder
+from benchmarks.harness import (
+    HOME,
+    Timing,
+    empty_folder,
+    hardware,
+    python_with,
+    sized,
+    timed,
+    tokenizer_folder,
+)
 from shardmill.base.display import table
 
 GPT2 = "openai-community/gpt2"
@@ -26,7 +35,7 @@ DATATROVE = [
 ]
 FINEWEB = {"filters": "fineweb", "drop_unspaced": True}  # the corpus has Chinese and Khmer
 PAGES, PAGE_CHARACTERS = 6000, 4000
-ITEMS, WORDS, QUOTED = 10_000, 50, 100
+ITEMS, WORDS, QUOTED = sized(10_000, 40), 50, sized(100, 4)
 
 
 def cold_build(source: Path, **keys: object) -> Timing:

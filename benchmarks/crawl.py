@@ -112,40 +112,21 @@ def against_bare_loop(megabytes: float) -> str:
 def against_datatrove(megabytes: float) -> str:
     """Domains, extraction, language, FineWeb's filters, near-duplicates, addresses and tokens."""
     source, title = crawl_of(megabytes)
-    python, folder = python_with("datatrove-crawl", PEER), empty_folder("crawl")
-    command = [python, PEERS / "crawl_with_datatrove.py", tokenizer_folder(GPT2), source, CORES, BLOCKED]
-    theirs = timed(command, folder, TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1")
-    their_pages = pages_in(folder / "kept")
-    rows: list[tuple[object, ...]] = [
-        (
-            "datatrove, trafilatura",
-            f"{theirs.seconds:.1f}",
-            f"{theirs.cpu_seconds:.1f}",
-            "",
-            len(their_pages),
-            "",
-            "",
-        )
-    ]
-    for extractor, rounds in [
-        ("resiliparse", 3),
-        ("trafilatura", 1),
-    ]:  # the first round may compile the filters
-        (ours,) = medians([functools.partial(cold_build, source, extractor, True)], rounds, warm_up=False)
+    folder, ours = HOME / "crawl", {}
+    # The first round may compile the filters.
+    for extractor, rounds in [("resiliparse", 3), ("trafilatura", 1)]:
+        (timing,) = medians([functools.partial(cold_build, source, extractor, True)], rounds, warm_up=False)
         timed([BIN / "shardmill", "export", "recipes/bench.yaml", "kept", "--to", "jsonl"], folder)
-        pages = pages_in(folder / "kept")
+        ours[f"Shardmill, {extractor}"] = timing, pages_in(folder / "kept")
+    command = [python_with("datatrove-crawl", PEER), PEERS / "crawl_with_datatrove.py", tokenizer_folder(GPT2)]
+    offline = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1"}
+    theirs = timed([*command, source, CORES, BLOCKED], empty_folder("crawl"), **offline)
+    their_pages, rows = pages_in(folder / "kept"), []
+    for name, (timing, pages) in {"datatrove, trafilatura": (theirs, their_pages), **ours}.items():
         both = pages.keys() & their_pages.keys()
         words = [jaccard(set(pages[url].split()), set(their_pages[url].split())) for url in both]
-        times = f"{ours.seconds:.1f}", f"{ours.cpu_seconds:.1f}", f"{theirs.seconds / ours.seconds:.1f}x"
-        rows.append(
-            (
-                f"Shardmill, {extractor}",
-                *times,
-                len(pages),
-                len(both),
-                f"{statistics.median(words or [0]):.0%}",
-            )
-        )
+        times = f"{timing.seconds:.1f}", f"{timing.cpu_seconds:.1f}", f"{theirs.seconds / timing.seconds:.1f}x"
+        rows.append((name, *times, len(pages), len(both), f"{statistics.median(words or [0]):.0%}"))
     heads = [
         "Seconds",
         "CPU seconds",

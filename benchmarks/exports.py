@@ -1,8 +1,7 @@
 """Has other tools read what Shardmill gives them, and fails unless they see the release's own tokens.
 
 megatron-core, datatrove and `datasets` read the exports, and TRL's SFTTrainer trains on the Parquet, through
-`benchmarks.read_back`. Then the reader's tests under DataLoaders and `Trainer` run, which `make test` skips.
-All of them are in an environment of their own.
+`benchmarks.read_back`. They are in an environment of their own.
 """
 
 import sys
@@ -14,12 +13,10 @@ from benchmarks.reader import build_release
 ROOT = Path(__file__).parents[1]
 TRAINERS = [
     "torch==2.13.0",
-    "torchdata>=0.11,<1",
     "megatron-core>=0.16,<1",
     "datatrove>=0.10,<0.11",
     "datasets>=5.2,<6",
     "trl>=1.16,<2",
-    "pytest",
 ]
 AS_STORED = ["--no-mix", "--train-on-prompts", "--split-at-eos"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -32,9 +29,7 @@ def main() -> None:
         timed([BIN / "shardmill", "export", release, to, "--to", to, *AS_STORED], folder)
     environment = {**OFFLINE, "PYTHONPATH": f"{ROOT}:{ROOT / 'shared'}", "HF_HOME": str(folder / "cache")}
     print(f"{hardware()}.\n")
-    tests = ["pytest", "-q", "--noconftest", ROOT / "tests/reader/test_torch.py"]
-    for arguments in (["benchmarks.read_back", release], tests):
-        sys.stdout.write(timed([python, "-m", *arguments], folder, **environment).output)
+    sys.stdout.write(timed([python, "-m", "benchmarks.read_back", release], folder, **environment).output)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,17 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+from benchmarks.stand_ins import write_package
 
 HOME = Path(os.environ.get("SHARDMILL_BENCH", Path(__file__).parents[1] / ".bench"))
 BIN = Path(sys.executable).parent
+# `benchmarks.tiny` sets it to the peers' interpreter. Inputs are then generated, and nothing is installed.
+TINY = os.environ.get("SHARDMILL_BENCH_TINY")
+NO_PEER = 77  # the exit status of a tiny run that reached a peer which that interpreter lacks
+_LACKS_PEER = re.compile(r"No module named '(datatrove|spacy|transformers|megatron|trl|streaming|litdata)\b")
+T = TypeVar("T")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These need tokenizers below 0.24, so they cannot share Shardmill's fast environment.
 PEERS = [
@@ -41,11 +50,18 @@ class Timing:
     output: str
 
 
+def sized(full: T, tiny: T) -> T:
+    return tiny if TINY else full
+
+
 def timed(command: Sequence[object], folder: Path, **environment: str) -> Timing:
     """Runs a whole process, and counts its children too."""
-    os.sync()
+    if not TINY:
+        os.sync()
     stopwatch = [sys.executable, "-S", "-c", STOPWATCH, *map(str, command)]
     done = subprocess.run(stopwatch, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    if done.returncode and TINY and _LACKS_PEER.search(done.stderr):
+        sys.exit(NO_PEER)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
     seconds, cpu_seconds, peak_kb = map(float, done.stderr.split()[-3:])
@@ -60,6 +76,8 @@ def empty_folder(name: str) -> Path:
 
 def python_with(name: str, requirements: Sequence[str]) -> Path:
     """The interpreter of a virtual environment of its own, made on first use."""
+    if TINY:
+        return Path(TINY)
     python, ready = HOME / name / "bin" / "python", HOME / name / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", HOME / name], check=True)
@@ -75,6 +93,8 @@ def peers_python() -> Path:
 def debian_files(package: str) -> Path:
     """The unpacked files of a Debian package. It needs apt, with its lists up to date."""
     folder = HOME / "debian" / package
+    if TINY and not folder.exists():
+        write_package(package, folder)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -19,13 +19,14 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import yaml
 
-from benchmarks.harness import BIN, HOME, empty_folder, hardware, python_with, timed, tokenizer_folder
+from benchmarks.harness import BIN, HOME, empty_folder, hardware, python_with, sized, timed, tokenizer_folder
 from shardmill.reader.order import Grid
 from shardmill.reader.pools import CompressedRows, Pool
 
 DELAY = 0.05  # seconds
 WINDOW, GLOBAL_BATCH, DOCUMENT = 2048, 512, 1000
 PEERS = {"mosaic": "mosaicml-streaming>=0.13,<0.14", "litdata": "litdata>=0.2.78,<0.3"}
+HEADER = "| Reader | First batch, s | M tokens/s | Downloaded, MB |\n|---|---:|---:|---:|"
 SCRIPT = Path(__file__).parent / "peers" / "read_stream.py"
 WORDS = "a an as at be by do go he if in is it me my no of on or so to up us we".split()  # noqa: SIM905
 
@@ -127,7 +128,7 @@ def mixing() -> None:
     """How far apart an epoch puts two windows that lie side by side. It needs no data."""
     print(f"| Tokens | Layout | Median distance, % of an epoch | In one step of {GLOBAL_BATCH}, % |")
     print("|---:|---|---:|---:|")
-    for tokens in (4 * 10**6, 5 * 10**7, 5 * 10**8, 10**10):
+    for tokens in sized([4 * 10**6, 5 * 10**7, 5 * 10**8, 10**10], [4 * 10**6]):
         count = tokens // (WINDOW + 1)
         lane, packed = Pool(), object.__new__(CompressedRows)
         lane.width = packed.width = WINDOW + 1
@@ -161,12 +162,23 @@ def main() -> None:
     print(
         f"\n{options.megabytes:,} MB of tokens, {DELAY * 1000:.0f} ms a request, batches of 32, {hardware()}.\n"
     )
-    print("| Reader | First batch, s | M tokens/s | Downloaded, MB |\n|---|---:|---:|---:|")
+    print(HEADER)
     url = f"{server.url}/bucket/shardmill"
     row("Shardmill `flat`, HTTP", read(server, ours, "shardmill", url, set="flat"))
     row("Shardmill `flat`, S3", read(server, ours, "shardmill", "s3://bucket/shardmill", set="flat"))
     row("Shardmill `packed`, HTTP", read(server, ours, "shardmill", url, set="packed"))
     row("Shardmill `flat`, from a folder", read(server, ours, "shardmill", release, set="flat"))
+    print(f"\nFour machines, a global batch of {GLOBAL_BATCH}:\n")
+    for name in ("flat", "packed"):
+        size = sum(path.stat().st_size for path in (release / name).rglob("*.*"))
+        # A small set's share is all open at once, so a quarter would be refused.
+        limit = size // 4 if options.megabytes >= 1000 else 2 * size
+        keys = {"set": name, "world_size": 4, "batch_size": GLOBAL_BATCH // 4, "cache_limit": limit}
+        total = sum(read(server, ours, "shardmill", url, rank=rank, **keys)["bytes"] for rank in range(4))
+        print(
+            f"- `{name}`: {total / size:.2f} times its {size / 1e6:,.0f} MB, with caches of {limit / 1e6:,.0f} MB"
+        )
+    print(f"\n{HEADER}")
     for name, package in PEERS.items():
         python = (
             options.environments / name / "bin/python"
@@ -181,16 +193,6 @@ def main() -> None:
                 f"{name}, {workers} workers",
                 read(server, python, name, f"s3://bucket/{name}", workers=workers),
             )
-    print(f"\nFour machines, a global batch of {GLOBAL_BATCH}:\n")
-    for name in ("flat", "packed"):
-        size = sum(path.stat().st_size for path in (release / name).rglob("*.*"))
-        # A small set's share is all open at once, so a quarter would be refused.
-        limit = size // 4 if options.megabytes >= 1000 else 2 * size
-        keys = {"set": name, "world_size": 4, "batch_size": GLOBAL_BATCH // 4, "cache_limit": limit}
-        total = sum(read(server, ours, "shardmill", url, rank=rank, **keys)["bytes"] for rank in range(4))
-        print(
-            f"- `{name}`: {total / size:.2f} times its {size / 1e6:,.0f} MB, with caches of {limit / 1e6:,.0f} MB"
-        )
     shutil.rmtree(HOME / "streaming")
 
 
