@@ -75,6 +75,8 @@ class _GrowingFiles:
             self._jobs.append(self._thread.submit(self._hash_finished_parts))
 
     def _hash_finished_parts(self) -> None:
+        if not (self._pending and self._pending[0].done()):
+            return
         while self._pending and self._pending[0].done():
             for role, end in self._pending[0].result().items():
                 total, done = self._hashes.get(role) or (hashlib.sha256(), 0)
@@ -82,7 +84,8 @@ class _GrowingFiles:
                     file.seek(done)
                     while chunk := file.read(min(HASHED_AT_ONCE, end - done)):
                         total.update(chunk)
-                        self._hashes[role] = total, (done := done + len(chunk))
+                        done += len(chunk)
+                self._hashes[role] = total, done
             self._pending.popleft()
         # Or the release's own flush would find all of a large lane still in the disk's cache.
         flush(self.scratch / role for role in self._hashes)
@@ -115,7 +118,11 @@ class ShardCache:
         self._placed.append((name, key, placement))
         if key in self._units:
             return
-        if key in self._stored and path not in self._growing and (written := written_unit(self._folder / key)):
+        if (
+            key in self._stored
+            and path not in self._growing
+            and (written := written_unit(self._folder / key))
+        ):
             self._units[key] = written
             self.reused.add(key)
         elif isinstance(unit, JoinedUnit) and (path in self._growing or len(unit.parts) > 1):

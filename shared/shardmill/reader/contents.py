@@ -17,7 +17,7 @@ import numpy as np
 from shardmill.base.numbers import MISSHAPEN
 from shardmill.reader.files import ByteRange, ReleaseFiles, digest_of
 from shardmill.shard_formats import Malformed
-from shardmill.shard_formats.checksums import BLOCK_SLOTS, block_table
+from shardmill.shard_formats.checksums import BLOCK_SLOTS, block_ranges
 from shardmill.shard_formats.release import LOCK_FILE
 from shardmill.shard_formats.spans import SPAN
 
@@ -170,20 +170,12 @@ class SetContents:
             roles = ["ids", "mask", "documents" if "documents" in shard.files else "starts"]
             return {role: self.files.whole(shard.files[role]) for role in roles if role in shard.files}
         try:
-            table, number = block_table(shard.blocks, shard.slots), at // BLOCK_SLOTS
-            count, *sums = table[number].tolist()
-            spans = shard.first_span + (max(0, int(table[number - 1, 0]) - 1) if number else 0)
-            start, stop = shard.start + at, shard.start + min(shard.slots, at + BLOCK_SLOTS)
-            size = np.dtype(self.dtype).itemsize
-            ranges = {
-                "documents": (spans * SPAN.itemsize, (shard.first_span + count) * SPAN.itemsize),
-                "ids": (self.header + start * size, self.header + stop * size),
-                **({"mask": (start, stop)} if "mask" in shard.files else {}),
-            }
-            return {
-                role: ByteRange(shard.files[role], *ranges[role], checksum)
-                for role, checksum in zip(ranges, sums, strict=True)
-            }
+            ranges = block_ranges(
+                shard.blocks, shard, at // BLOCK_SLOTS, np.dtype(self.dtype).itemsize, self.header
+            )
+            if ranges.keys() != shard.files.keys() - {"starts"}:
+                raise ValueError("checksums of other files")
+            return {role: ByteRange(shard.files[role], *own) for role, own in ranges.items()}
         except MISSHAPEN:
             raise self.files.damaged(shard.files["ids"], "has damaged checksums in the index") from None
 

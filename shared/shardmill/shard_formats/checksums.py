@@ -11,6 +11,9 @@ from types import ModuleType
 
 import numpy as np
 
+from shardmill.shard_formats.flat import ShardRange
+from shardmill.shard_formats.spans import SPAN
+
 BLOCK_SLOTS = 1 << 17
 
 
@@ -49,6 +52,22 @@ class BlockChecksums:
         return base64.b64encode(np.array(rows, "<u4").tobytes()).decode()
 
 
+def block_ranges(
+    text: str, shard: ShardRange, number: int, id_bytes: int, header: int
+) -> dict[str, tuple[int, int, int]]:
+    """By role: where a block starts and stops in that file, and its CRC. `header` is the bytes before the ids."""
+    table = _table(text, shard.slots)
+    count, *sums = table[number].tolist()
+    first = max(0, int(table[number - 1, 0]) - 1) if number else 0
+    start, stop = (shard.start + min(shard.slots, n * BLOCK_SLOTS) for n in (number, number + 1))
+    ranges = {
+        "documents": ((shard.first_span + first) * SPAN.itemsize, (shard.first_span + count) * SPAN.itemsize),
+        "ids": (header + start * id_bytes, header + stop * id_bytes),
+        "mask": (start, stop),
+    }
+    return {role: (*ranges[role], checksum) for role, checksum in zip(ranges, sums, strict=False)}
+
+
 @functools.lru_cache(1024)
-def block_table(text: str, slots: int) -> np.ndarray:
+def _table(text: str, slots: int) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<u4").reshape(-(-slots // BLOCK_SLOTS), -1)

@@ -20,7 +20,7 @@ NAME = re.compile(r"(shard|val)-(\d{1,9})\.npz")  # the split, and the shard's n
 ID_TYPES = {"int32": "<i4", "uint16": "<u2"}
 MASK_TYPE = "|u1"
 
-_LEVEL, _DEFLATED_AT_ONCE, _INFLATED_AT_ONCE = 1, 1 << 22, 1 << 18
+_LEVEL, _DEFLATED_AT_ONCE = 1, 1 << 22
 _ZIP_VERSION, _FIRST_DAY = 20, 0x21  # 1980-01-01, the earliest date that zip has
 
 
@@ -54,19 +54,14 @@ def encode(ids: np.ndarray, mask: np.ndarray, library: ModuleType) -> Iterator[b
 
 
 class StoredArray:
-    """One array of the archive, which is inflated as its rows are read."""
+    """One array of the archive."""
 
-    def __init__(self, archive: zipfile.ZipFile, name: str, library: ModuleType) -> None:
-        self._name, self._entry, self._library = name, archive.getinfo(f"{name}.npy"), library
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive, self._name, self._entry = archive, name, archive.getinfo(f"{name}.npy")
         if self._entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise Malformed("is compressed in a way that numpy does not write")
-        # zipfile gives the bytes as they are stored, so that `library` can inflate them.
-        stored = zipfile.ZipInfo(self._entry.filename)
-        stored.header_offset = self._entry.header_offset
-        stored.file_size = stored.compress_size = self._entry.compress_size
-        self._stored, self._left, self._crc = archive.open(stored), self._entry.file_size, 0
-        self._inflater = library.decompressobj(-15) if self._entry.compress_type else None
-        self.header = read_header(lambda size: self._read(size).tobytes())
+        self._stream = archive.open(self._entry)
+        self.header = read_header(self._stream.read)
 
     def require(self, dtype: str, shape: tuple[int, int]) -> None:
         if (self.header.dtype, self.header.shape) != (dtype, shape):
@@ -80,36 +75,31 @@ class StoredArray:
     def rows(self, count: int) -> np.ndarray:
         """The next rows."""
         dtype, width = np.dtype(self.header.dtype), self.header.shape[1]
-        return self._read(count * width * dtype.itemsize).view(dtype).reshape(count, width)
+        return np.frombuffer(self._stream.read(count * width * dtype.itemsize), dtype).reshape(count, width)
 
-    def _read(self, size: int) -> np.ndarray:
-        data, at = np.empty(size, np.uint8), 0
-        while at < size:
-            if not (chunk := self._next(min(size - at, _INFLATED_AT_ONCE))):
-                raise zipfile.BadZipFile
-            data.data[at : at + len(chunk)] = chunk
-            at, self._crc = at + len(chunk), self._library.crc32(chunk, self._crc)
-        self._left -= size
-        if self._left <= 0 and (self._next(1) or self._crc != self._entry.CRC):
+    def whole(self, quickly: bool) -> np.ndarray:
+        """All its rows, end to end. `quickly` takes a third of the time, but needs more than numpy."""
+        entry = self._entry
+        if not (quickly and entry.compress_type == zipfile.ZIP_DEFLATED):
+            return self.rows(self.header.shape[0]).reshape(-1)
+        import deflate
+
+        # Told that the member is not compressed, zipfile gives its bytes as they are stored.
+        stored = zipfile.ZipInfo(entry.filename)
+        stored.header_offset = entry.header_offset
+        stored.file_size = stored.compress_size = entry.compress_size
+        try:
+            data = deflate.deflate_decompress(self._archive.open(stored).read(), entry.file_size)
+        except deflate.DeflateError:
+            raise zipfile.BadZipFile from None
+        if (len(data), deflate.crc32(data)) != (entry.file_size, entry.CRC):
             raise zipfile.BadZipFile
-        return data
-
-    def _next(self, most: int) -> bytes:
-        """Empty only at the end."""
-        if (inflater := self._inflater) is None:
-            return self._stored.read(most)
-        while not inflater.eof:
-            stored = inflater.unconsumed_tail or self._stored.read(_INFLATED_AT_ONCE // 8)
-            if chunk := inflater.decompress(stored, most):
-                return chunk
-            if not (stored or inflater.eof):
-                raise zipfile.BadZipFile
-        return b""
+        return np.frombuffer(data, self.header.dtype, offset=self.header.size)
 
 
 @contextlib.contextmanager
 def opened(
-    file: memoryview, shape: tuple[int, int] | None = None, dtype: str = "", library: ModuleType = zlib
+    file: memoryview, shape: tuple[int, int] | None = None, dtype: str = ""
 ) -> Iterator[tuple[StoredArray, StoredArray]]:
     """The ids and the mask. Their headers are checked first, so a wrong file cannot ask for any amount of memory."""
     stream: Any = _Stream(file)
@@ -117,21 +107,21 @@ def opened(
         with zipfile.ZipFile(stream) as archive:
             if sorted(archive.namelist()) != ["ids.npy", "mask.npy"]:
                 raise Malformed("does not hold exactly `ids` and `mask`")
-            ids, mask = StoredArray(archive, "ids", library), StoredArray(archive, "mask", library)
+            ids, mask = StoredArray(archive, "ids"), StoredArray(archive, "mask")
             own_type = ids.header.dtype if ids.header.dtype in ID_TYPES.values() else ID_TYPES["int32"]
             ids.require(dtype or own_type, shape or ids.header.shape)
             mask.require(MASK_TYPE, ids.header.shape)
             yield ids, mask
-    except (zipfile.BadZipFile, library.error, EOFError, OSError, RuntimeError, ValueError, OverflowError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError):
         raise Malformed("is not a whole `.npz` archive") from None
 
 
 def decode(
-    file: memoryview, shape: tuple[int, int], dtype: str = "", library: ModuleType = zlib
+    file: memoryview, shape: tuple[int, int], dtype: str = "", quickly: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the mask, with their rows end to end."""
-    with opened(file, shape, dtype, library) as (ids, mask):
-        return ids.rows(shape[0]).reshape(-1), mask.rows(shape[0]).reshape(-1)
+    with opened(file, shape, dtype) as (ids, mask):
+        return ids.whole(quickly), mask.whole(quickly)
 
 
 class _Stream(io.RawIOBase):
