@@ -14,7 +14,7 @@ def main() -> None:
     statuses: list[int] = []
     if sys.argv[1:2] == ["build"]:
         atexit.register(_leave_at_once, statuses)  # first, so that it runs after every other
-        from shardmill.cli.preload import preload_tokenizer
+        from shardmill.tokenizing.preload import preload_tokenizer
 
         preload_tokenizer(sys.argv[2:])
     from shardmill.cli.app import run

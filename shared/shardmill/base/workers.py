@@ -197,15 +197,25 @@ class LocalWorkers:
             dead.reap()
 
 
+class Pickled:
+    """An argument of many tasks, pickled only once. The task gets the value itself."""
+
+    def __init__(self, value: object) -> None:
+        self._reduced = pickle.loads, (pickle.dumps(value, pickle.HIGHEST_PROTOCOL),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class NoWorkers:
-    """Runs each task at once, in the caller's process."""
+    """Runs each task at once, in the caller's process, on a copy of its arguments as a worker would."""
 
     count = 1
 
     def submit(self, task: Callable[..., T], *arguments: Any) -> "Future[T]":
         future: Future[T] = Future()
         try:
-            future.set_result(task(*arguments))
+            future.set_result(task(*pickle.loads(pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL))))
         except Exception as error:
             future.set_exception(error)
         return future

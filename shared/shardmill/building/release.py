@@ -40,6 +40,7 @@ from shardmill.release.findings import Verdict
 from shardmill.release.index import INDEX_FILE, Comparison, Index, SetRecord
 from shardmill.release.manifest import files_in, release_digest
 from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting
+from shardmill.sources.pieces import cut_key
 from shardmill.sources.pinning import report_separators
 
 
@@ -127,9 +128,9 @@ def _attempt(context: BuildContext, inputs: Inputs, workers: Workers, units: Sha
         units.discard_others()
         context.keep_lock(lock)
         place = os.path.relpath(context.release, context.settings.workspace.home)
-        write_whole(
-            context.work / GC_ROOTS_FILE, [GcRoots(release=place, pieces=planner.piece_keys()).to_json()]
-        )
+        cuts = [cut_key(each.file, each.reading) for own in inputs.extents.values() for each in own]
+        roots = GcRoots(release=place, pieces=planner.piece_keys(), cuts=cuts)
+        write_whole(context.work / GC_ROOTS_FILE, [roots.to_json()])
         record_check(context.work, context.release, inputs.digest, verdict)
     changed = verdict.passed and verdict.digest != before
     work = dict(context.progress.lanes)

@@ -56,3 +56,4 @@ GC_ROOTS_FILE = "needs.json"
 class GcRoots(Stored):
     release: str  # its folder, relative to the store's home
     pieces: list[str]
+    cuts: list[str] | None = None  # the keys of the memos that list each file's pieces

@@ -18,6 +18,10 @@ def local_folder(path: Path) -> Path:
     if was_url(path):
         raise ShardmillError("Name a local folder, not a URL. `shardmill fetch` downloads a release.")
     if not path.exists():
+        # A recipe's name stands for its release.
+        for release in (Path("out") / path, Path("out/sample") / path) if len(path.parts) == 1 else ():
+            if release.is_dir():
+                return release
         raise typer.BadParameter(f"{str(path)!r} does not exist.")
     return path
 
@@ -26,7 +30,7 @@ RecipeArgument = Annotated[
     str, typer.Argument(help="A YAML file, a recipe in recipes/, or a built-in recipe's name.")
 ]
 FolderArgument = Annotated[
-    Path, typer.Argument(help="A release's folder.", callback=local_folder, file_okay=False)
+    Path, typer.Argument(help="A release's folder, or its name in out/.", callback=local_folder, file_okay=False)
 ]
 WorkersOption = Annotated[
     int | None, typer.Option(min=1, help="Worker processes.", show_default="one a core")

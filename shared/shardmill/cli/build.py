@@ -1,17 +1,12 @@
 """`shardmill build`."""
 
-import time
 from typing import Annotated
 
 import typer
 
-from shardmill.api.history import build_recorded
-from shardmill.api.recipes import open_recipe
-from shardmill.api.results import Release
-from shardmill.base.terminal import TerminalProgress, show_json
-from shardmill.building.context import Settings
+from shardmill.api.session import open_session
+from shardmill.base.terminal import show_json
 from shardmill.cli import JsonOption, RecipeArgument, WorkersOption
-from shardmill.tools.report import show_outcome
 
 
 def build(
@@ -32,17 +27,12 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Build a recipe's release into out/, and check it."""
-    progress = TerminalProgress()
-    settings = Settings(
-        workers=workers, scheduler=scheduler, locked=locked, recheck=recheck, allow_shrink=allow_shrink
-    )
-    try:
-        with open_recipe(recipe, settings.workspace.folder) as opened:
-            built = build_recorded(opened, settings, progress)
-    finally:
-        progress.clear()
+    with open_session(
+        recipe, workers=workers, scheduler=scheduler, locked=locked, recheck=recheck, allow_shrink=allow_shrink
+    ) as session:
+        release = session.build()
     if as_json:
-        show_json(Release(built).to_dict())
+        show_json(release.to_dict())
     else:
-        show_outcome(built.outcome, time.monotonic() - progress.started)
-    raise typer.Exit(0 if built.outcome.verdict.passed else 1)
+        release.show()
+    raise typer.Exit(0 if release.passed else 1)

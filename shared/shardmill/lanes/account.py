@@ -1,6 +1,6 @@
 """A lane's account. Nothing is lost silently: what was read is what was kept plus what was dropped."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,14 +67,15 @@ class OpenAccount:
     cut: Counter[str] = field(default_factory=Counter)
     flagged: Counter[str] = field(default_factory=Counter)
     examples: list[Example] = field(default_factory=list)
-    sources: dict[str, SourceTotals] = field(default_factory=dict)
+    sources: dict[str, SourceTotals] = field(default_factory=lambda: defaultdict(SourceTotals))
 
     def add(self, source: str, piece: PieceAccount, file: str = "a file") -> None:
         self.records += piece.records
         self.extra_parts += piece.extra_parts
-        self.dropped.update(piece.dropped)
-        self.flagged.update(piece.flagged)
-        self.sources.setdefault(source, SourceTotals()).add(piece, file)
+        if piece.dropped or piece.flagged:
+            self.dropped.update(piece.dropped)
+            self.flagged.update(piece.flagged)
+        self.sources[source].add(piece, file)
 
     def stop_on_questions(self, lane: str, recipe: Recipe, ended: bool = False) -> None:
         for source, totals in self.sources.items():

@@ -5,6 +5,7 @@ A lane's file has a block for each piece that was read: a `<u2` for each row, wh
 """
 
 import hashlib
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,14 +89,18 @@ def write_fates(
 ) -> tuple[FatesRecord, str]:
     """Returns the entry for the file `name`, and its SHA-256. `shards` and `unplaced` are by file and piece."""
     names, entries, total = {NO_RECORD: 0, KEPT: 1, VALIDATION: 2}, [], hashlib.sha256()
+    offset = 0
     with path.open("wb") as file:
         for part in sorted(parts, key=lambda part: (part.file, part.piece)):
             place = part.file, part.piece
-            codes, causes = _of_piece(part, twins, unplaced.get(place, {}), names)
-            own = np.array(sorted(set(shards.get(place, ()))), "<i4")
-            entries.append((*place, file.tell(), len(codes), len(causes), len(own)))
-            total.update(block := codes.tobytes() + causes.tobytes() + own.tobytes())
-            file.write(block)
+            if part.whole_rows is None or len(part.removed) or place in unplaced:
+                codes, causes = _of_piece(part, twins, unplaced.get(place, {}), names)
+            else:  # all are kept, so the piece need not be read again
+                codes, causes = b"\0\0" + b"\1\0" * part.whole_rows, b""
+            own = sorted(set(shards.get(place, ())))
+            entries.append((*place, offset, len(codes) // 2, len(causes) // CAUSE.itemsize, len(own)))
+            total.update(block := codes + causes + struct.pack(f"<{len(own)}i", *own))
+            offset += file.write(block)
         total.update(block := np.array(entries, PIECE).tobytes())
         file.write(block)
     return FatesRecord(file=name, pieces=len(entries), names=tuple(names)), total.hexdigest()
@@ -103,9 +108,10 @@ def write_fates(
 
 def _of_piece(
     part: LanePiece, twins: Twins, unplaced: Mapping[int, str], names: dict[str, int]
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[bytes, bytes]:
     """A conversation in several documents is kept if any is. Else it has the last reason that dropped one."""
-    table, rejected, causes = part.table, part.rejected, [np.zeros(0, CAUSE)]
+    account, table = part.head()
+    rejected, causes = account.rejected, []
     rows, last = table["row"], max([0, *(own[-1] for own in rejected.values())])
     codes = np.zeros(max(last, int(rows.max(initial=0))) + 1, "<u2")
     for reason, own in rejected.items():
@@ -123,7 +129,7 @@ def _of_piece(
     kept = np.ones(len(table), bool)
     kept[part.removed] = False
     codes[rows[left]] = np.where(kept[left], names[KEPT], names[VALIDATION])
-    return codes, np.concatenate(causes)
+    return codes.tobytes(), b"".join(each.tobytes() for each in causes)
 
 
 def read_fate(folder: Path, record: FatesRecord, place: Place) -> StoredFate | None:

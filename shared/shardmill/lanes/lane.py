@@ -146,6 +146,7 @@ class Lane:
         extent, table = stored.slot.extent, stored.table
         self._pin(stored)
         self._count(stored)
+        is_whole = len(table) == stored.summary.rows and not stored.summary.extra_parts
         part = LanePiece(
             stored.key,
             extent.pin.id,
@@ -157,6 +158,7 @@ class Lane:
             extent.continuous,
             next(iter(self.jobs[extent.source].groups), None),
             self._fit,
+            whole_rows=len(table) if is_whole else None,
         )
         self._tables.get(stored.key, table)
         self._screening.apply(part, stored.summary)
@@ -164,26 +166,27 @@ class Lane:
             self.name,
             (part.file, part.piece),
             stored.slot.span.size,
-            int(table["length"].sum()),
+            stored.tokens,
             stored.fresh,
         )
-        tokens = int(part.kept()[1]["length"].sum())
-        self.supply[extent.source].update(records=stored.summary.records, tokens=tokens)
+        tokens = int(part.kept()[1]["length"].sum()) if len(part.removed) else stored.tokens
+        self.supply[extent.source]["records"] += stored.summary.records
+        self.supply[extent.source]["tokens"] += tokens
         is_validation = extent.source == self.spec.validation
         (self._validation_parts if is_validation else self._parts).append(part)
-        is_full = not is_validation and self._cap(part)
+        is_full = not is_validation and self._cap(part, tokens)
         self._drop_unfit(part)
         if is_full:
             self._end()
         return True
 
-    def _cap(self, part: LanePiece) -> bool:
+    def _cap(self, part: LanePiece, tokens: int) -> bool:
         """Says whether the lane has reached `max_tokens`."""
-        indexes, table = part.kept()
-        totals = self._taken + np.cumsum(table["length"], dtype=np.int64)
-        self._taken = int(totals[-1]) if len(totals) else self._taken
+        before, self._taken = self._taken, self._taken + tokens
         if not self.spec.max_tokens or self._taken < self.spec.max_tokens:
             return False
+        indexes, table = part.kept()
+        totals = before + np.cumsum(table["length"], dtype=np.int64)
         part.drop(indexes[totals > self.spec.max_tokens], "over_cap")
         return True
 
@@ -235,9 +238,10 @@ class Lane:
     def _count(self, stored: TokenizedPiece) -> None:
         summary, source = stored.summary, stored.slot.extent.source
         self.account.add(source, summary, stored.slot.extent.file.name)
-        self.account.stop_on_questions(self.name, self._inputs.recipe)
+        if summary.dropped or summary.flagged or any(doubts for _, doubts in summary.unread.values()):
+            self.account.stop_on_questions(self.name, self._inputs.recipe)
         self.account.documents += len(stored.table)
-        self.account.tokens += int(stored.table["length"].sum())
+        self.account.tokens += stored.tokens
         self._records[source] += summary.records
         self._broken[source] += summary.broken
         if len(self._faults) < EXAMPLES_PER_LANE or (

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmill.base.documents import Documents
 from shardmill.base.errors import DamagedStore
-from shardmill.base.store import Store
+from shardmill.base.store import PieceAccount, Store
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import SeenHashes
 from shardmill.lanes.account import OpenAccount
@@ -89,6 +89,7 @@ class LanePiece:
     continuous: bool = False  # its documents are passages of one text, and so never copies
     groups_name: str | None = None  # of what is stored beside the piece, as is `fit`
     fit: Fit | None = None
+    whole_rows: int | None = None  # its rows, if each is one document
     removed: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
     drops: list[Drop] = field(default_factory=list)
 
@@ -96,12 +97,12 @@ class LanePiece:
     def table(self) -> np.ndarray:
         return self.tables.get(self.key)
 
-    @property
-    def rejected(self) -> dict[str, list[int]]:
-        """The ascending rows of the records that never became documents, by reason."""
+    def head(self) -> tuple[PieceAccount, np.ndarray]:
+        """Its account and its table, from the store."""
         if (head := self.store.head(self.key)) is None:
             raise DamagedStore("A piece is missing from the store. Build again to remake it.")
-        return head[0].rejected
+        self.tables.get(self.key, head[1])
+        return head
 
     def blank_causes(self, indexes: np.ndarray) -> np.ndarray:
         causes = np.zeros(len(indexes), CAUSE)
@@ -158,6 +159,11 @@ class LanePiece:
         self.drop(indexes[repeated], "duplicate")
 
     def run(self, indexes: np.ndarray) -> PieceSlice:
-        edges = np.flatnonzero(np.diff(indexes, prepend=-2, append=-2) != 1)
-        spans = zip(indexes[edges[:-1]].tolist(), (indexes[edges[1:] - 1] + 1).tolist(), strict=True)
-        return PieceSlice(self.key, self.file, self.piece, tuple(spans))
+        """`indexes` ascend."""
+        if not len(indexes):
+            return PieceSlice(self.key, self.file, self.piece, ())
+        starts, stops = [int(indexes[0])], [int(indexes[-1]) + 1]
+        if stops[0] - starts[0] != len(indexes):
+            gaps = np.flatnonzero(indexes[1:] != indexes[:-1] + 1)
+            starts, stops = starts + indexes[gaps + 1].tolist(), (indexes[gaps] + 1).tolist() + stops
+        return PieceSlice(self.key, self.file, self.piece, tuple(zip(starts, stops, strict=True)))

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount, Store
-from shardmill.base.workers import Workers
+from shardmill.base.workers import Pickled, Workers
 from shardmill.lanes.fitting import Fit
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.job import Job
@@ -21,19 +21,22 @@ from shardmill.sources.formats.base import PieceRange
 from shardmill.sources.pieces import SMALL_PER_TASK, is_small, known_digest, note_digest
 
 AHEAD_PER_WORKER = 8  # tasks
+# Handing a task over costs the main process as much as the rest of its work on a piece, so with many workers a
+# task holds several pieces: one more for each so many workers.
+WORKERS_PER_PIECE, MOST_PIECES = 100, 4
 
 Work = tuple[Job, InputFile, Reading, PieceRange]
 Answer = tuple[str, bool] | ShardmillError  # the piece's digest, and whether it had to be tokenized
 
 
-@dataclass(frozen=True)
-class TokenizedPiece:
+class TokenizedPiece(NamedTuple):
     slot: PieceRef
     digest: str
     key: str
     fresh: bool
     summary: PieceAccount
     table: np.ndarray
+    tokens: int
 
 
 def tokenize_and_match(
@@ -57,19 +60,18 @@ def tokenize_and_match(
     return answers
 
 
-@dataclass
 class _Task:
-    """One piece, or many small ones."""
+    """One piece, or several."""
 
-    pieces: list[Work] = field(default_factory=list)
-    load: int = 0
-    future: "Future[list[Answer]] | None" = None
+    def __init__(self) -> None:
+        self.pieces: list[tuple[object, ...]] = []  # the task gets each as `Work`
+        self.load = 0
+        self.future: Future[list[Answer]] | None = None
 
 
-def _load(slot: PieceRef) -> int:
-    """A piece's share of a task, out of `SMALL_PER_TASK`. Small ones fill a task at a quarter of `piece_bytes`."""
-    size, reading = slot.span.size, slot.extent.reading
-    return 1 + 4 * SMALL_PER_TASK * size // reading.piece_bytes if is_small(size, reading) else SMALL_PER_TASK
+class _Queued(NamedTuple):
+    task: _Task
+    position: int
 
 
 class Prefetcher:
@@ -85,11 +87,14 @@ class Prefetcher:
     ) -> None:
         self._slots, self._jobs, self._store, self._workers = slots, jobs, store, workers
         self._matchers, self._fit, self._takes_all = matchers, fit, takes_all
-        # Each piece with its digest and key if it is stored, else with its task and its place in that.
-        self._ahead: deque[tuple[PieceRef, tuple[str, str] | tuple[_Task, int]]] = deque()
+        self._large_load = SMALL_PER_TASK // min(MOST_PIECES, 1 + workers.count // WORKERS_PER_PIECE)
+        # Each piece with its load, and with its digest if it is stored.
+        self._ahead: deque[tuple[PieceRef, int, str | _Queued]] = deque()
         self._open = _Task()
         self._ahead_load = self._ahead_bytes = self._bytes = self._tokens = 0
         self._working = False
+        self._new_files: set[int] = set()  # by the lock's id
+        self._pickles: dict[int, Pickled] = {}  # by `id` of a job, a reading or the like
 
     def fill(self, wanted: float | None) -> None:
         """Starts pieces. `wanted` is how many more tokens the lane expects to take, or None for all."""
@@ -98,40 +103,43 @@ class Prefetcher:
             if (slot := next(self._slots, None)) is None:
                 self._submit()
                 return
-            self._ahead.append((slot, self._stored(slot) or self._queue(slot)))
-            self._ahead_load, self._ahead_bytes = (
-                self._ahead_load + _load(slot),
-                self._ahead_bytes + slot.span.size,
-            )
+            load = self._load(slot)
+            self._ahead.append((slot, load, self._stored(slot) or self._queue(slot, load)))
+            self._ahead_load += load
+            self._ahead_bytes += slot.span.size
 
     def take(self, wanted: float | None) -> TokenizedPiece | None:
         self.fill(wanted)
         if not self._ahead:
             return None
-        slot, found = self._ahead.popleft()
-        self._ahead_load, self._ahead_bytes = (
-            self._ahead_load - _load(slot),
-            self._ahead_bytes - slot.span.size,
-        )
+        slot, load, found = self._ahead.popleft()
+        self._ahead_load -= load
+        self._ahead_bytes -= slot.span.size
         while True:
-            if isinstance(found[0], str):
-                digest, key, fresh = found[0], str(found[1]), False
-            else:
-                digest, fresh = self._answer(found[0], int(found[1]))
-                key = self._jobs[slot.extent.source].piece_key(digest)
+            digest, fresh = (found, False) if isinstance(found, str) else self._answer(found)
+            key = self._jobs[slot.extent.source].piece_key(digest)
             if head := self._store.head(key):
                 break
-            found = self._queue(slot)
+            found = self._queue(slot, load)
+        tokens = int(head[1]["length"].sum())
         self._working = fresh
         self._bytes += slot.span.size
-        self._tokens += int(head[1]["length"].sum())
-        return TokenizedPiece(slot, digest, key, fresh, *head)
+        self._tokens += tokens
+        return TokenizedPiece(slot, digest, key, fresh, *head, tokens)
 
     def stop(self) -> None:
-        while self._ahead:
-            if isinstance(task := self._ahead.pop()[1][0], _Task) and task.future:
-                task.future.cancel()
+        for *_, found in self._ahead:
+            if isinstance(found, _Queued) and found.task.future:
+                found.task.future.cancel()
+        self._ahead.clear()
         self._open, self._ahead_load, self._ahead_bytes = _Task(), 0, 0
+
+    def _load(self, slot: PieceRef) -> int:
+        """A piece's share of a task, out of `SMALL_PER_TASK`. Small ones fill it at a quarter of `piece_bytes`."""
+        size, reading = slot.span.size, slot.extent.reading
+        if is_small(size, reading):
+            return 1 + 4 * SMALL_PER_TASK * size // reading.piece_bytes
+        return self._large_load
 
     def _needs_more(self, wanted: float | None) -> bool:
         if wanted is None or not self._ahead:
@@ -139,37 +147,50 @@ class Prefetcher:
         # Guessing ahead only while pieces need work keeps a build of known pieces from tokenizing any.
         return self._working and self._ahead_bytes * self._tokens < wanted * self._bytes
 
-    def _stored(self, slot: PieceRef) -> tuple[str, str] | None:
-        job, store = self._jobs[slot.extent.source], self._store
-        if (digest := known_digest(slot.extent.file, slot.span, store)) is None:
+    def _stored(self, slot: PieceRef) -> str | None:
+        """The piece's digest, if no work is left. A worker looks again, so a wrong None costs only a read."""
+        extent, store = slot.extent, self._store
+        if extent.pin.id in self._new_files:
             return None
+        if (digest := known_digest(extent.file, slot.span, store)) is None:
+            # The lock has no piece of a new file, and a lane that takes all has left none in the store either.
+            if self._takes_all and not extent.pin.pieces:
+                self._new_files.add(extent.pin.id)
+            return None
+        job = self._jobs[extent.source]
         key = job.piece_key(digest)
         matched = all(matcher.known(key, store) is not None for matcher in self._matchers)
         matched = matched and (self._fit is None or self._fit.is_measured(key, store))
-        return (digest, key) if matched and store.has("pieces", key) and job.is_screened(key, store) else None
+        return digest if matched and store.has("pieces", key) and job.is_screened(key, store) else None
 
-    def _queue(self, slot: PieceRef) -> tuple[_Task, int]:
-        if self._open.load + _load(slot) > SMALL_PER_TASK:
+    def _queue(self, slot: PieceRef, load: int) -> _Queued:
+        if self._open.load + load > SMALL_PER_TASK:
             self._submit()
         extent, task = slot.extent, self._open
         file = extent.file.in_full() if self._takes_all else extent.file
-        task.pieces.append((self._jobs[extent.source], file, extent.reading, slot.span))
-        task.load += _load(slot)
-        if task.load == SMALL_PER_TASK:
+        job, reading = self._pickled(self._jobs[extent.source]), self._pickled(extent.reading)
+        task.pieces.append((job, file, reading, slot.span))
+        task.load += load
+        if task.load + load > SMALL_PER_TASK:
             self._submit()
-        return task, len(task.pieces) - 1
+        return _Queued(task, len(task.pieces) - 1)
+
+    def _pickled(self, value: object) -> Pickled:
+        """Only for what lives as long as the lane, so that no other value gets its `id`."""
+        if id(value) not in self._pickles:
+            self._pickles[id(value)] = Pickled(value)
+        return self._pickles[id(value)]
 
     def _submit(self) -> None:
         if (task := self._open).pieces:
-            task.future = self._workers.submit(
-                tokenize_and_match, self._matchers, self._fit, task.pieces, self._store
-            )
+            matchers, store = self._pickled(self._matchers), self._pickled(self._store)
+            task.future = self._workers.submit(tokenize_and_match, matchers, self._fit, task.pieces, store)
             self._open = _Task()
 
-    def _answer(self, task: _Task, at: int) -> tuple[str, bool]:
-        if task is self._open:
+    def _answer(self, queued: _Queued) -> tuple[str, bool]:
+        if queued.task is self._open:
             self._submit()
-        assert task.future
-        if isinstance(answer := task.future.result()[at], ShardmillError):
+        assert queued.task.future
+        if isinstance(answer := queued.task.future.result()[queued.position], ShardmillError):
             raise answer
         return answer
