@@ -30,7 +30,8 @@ RecipeArgument = Annotated[
     str, typer.Argument(help="A YAML file, a recipe in recipes/, or a built-in recipe's name.")
 ]
 FolderArgument = Annotated[
-    Path, typer.Argument(help="A release's folder, or its name in out/.", callback=local_folder, file_okay=False)
+    Path,
+    typer.Argument(help="A release's folder, or its name in out/.", callback=local_folder, file_okay=False),
 ]
 WorkersOption = Annotated[
     int | None, typer.Option(min=1, help="Worker processes.", show_default="one a core")

@@ -14,6 +14,7 @@ from shardmill import __version__
 from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
 from shardmill.cli import was_url
+from shardmill.cli.help import Command
 
 # In the order of the help. Each is a module beside this one.
 COMMANDS = (
@@ -56,7 +57,7 @@ def make_app(first_argument: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
         command = getattr(importlib.import_module(f"shardmill.cli.{name}"), name)
-        app.command(name, short_help=command.__doc__)(_refusing_urls(command))
+        app.command(name, cls=Command, short_help=command.__doc__)(_refusing_urls(command))
     return app
 
 

@@ -28,7 +28,12 @@ def build(
 ) -> None:
     """Build a recipe's release into out/, and check it."""
     with open_session(
-        recipe, workers=workers, scheduler=scheduler, locked=locked, recheck=recheck, allow_shrink=allow_shrink
+        recipe,
+        workers=workers,
+        scheduler=scheduler,
+        locked=locked,
+        recheck=recheck,
+        allow_shrink=allow_shrink,
     ) as session:
         release = session.build()
     if as_json:
