@@ -12,10 +12,11 @@ from shardmill.base.history import describe_changes
 from shardmill.base.progress import LaneWork, Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
+from shardmill.building.describing import copied_files, make_index
 from shardmill.building.earlier_recipes import refuse_other_shards
 from shardmill.building.history import Refresh, refuse_edited_card
 from shardmill.building.hub_limits import hub_notes
-from shardmill.building.planner import ReleasePlanner, index_of, other_files
+from shardmill.building.planner import ReleasePlanner
 from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
 from shardmill.building.staging import Draft, stage
 from shardmill.building.state import (
@@ -98,7 +99,7 @@ def _run_steps(
     gate, planner = refresh.gate(), ReleasePlanner(inputs, workers, progress)
     gate.judge_held_out(planner)
     gate.before_work(workers, progress)
-    copies = other_files(planner)
+    copies = copied_files(inputs, planner.matchers)
 
     # Tokenize, select and place. Each unit goes to the workers to be written as soon as it is placed.
     planned = planner.plan(units.add)
@@ -109,9 +110,8 @@ def _run_steps(
     progress.stage("Writing shards")
     planned, fates = _with_fates(planned, planner, staged)
     lock = planner.lock()
-    index = index_of(
-        planner, {name: record.but(shards=units.shards(name)) for name, record in planned.items()}
-    )
+    sets = {name: record.but(shards=units.shards(name)) for name, record in planned.items()}
+    index = make_index(inputs, planner.matchers, sets)
     if context.settings.locked:
         refuse_other_shards(context.release, index)
     changes = describe_changes(context.lock, lock) if context.lock.sources else []

@@ -18,7 +18,7 @@ from shardmill.lanes.piece import tokenize_piece
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import PieceRange
-from shardmill.sources.pieces import SMALL_PER_TASK, is_small, known_digest, note_digest
+from shardmill.sources.pieces import SMALL_PER_TASK, is_small, known_digest, remember_digest
 
 AHEAD_PER_WORKER = 8  # tasks
 # Handing a task over costs the main process as much as the rest of its work on a piece, so with many workers a
@@ -46,10 +46,10 @@ def tokenize_and_match(
     answers: list[Answer] = []
     with store.packing(sum(not span.start for *_, span in pieces)) as packed:
         for job, file, reading, span in pieces:
-            into = store if span.start else packed  # a later piece's note is replaced, and no pack ever is
+            into = store if span.start else packed  # a later piece's memo is replaced, and no pack ever is
             try:
                 piece_digest, fresh = tokenize_piece(job, file, reading, span, into)
-                note_digest(file, span, piece_digest, into)
+                remember_digest(file, span, piece_digest, into)
                 for matcher in matchers:
                     matcher.matches(job.piece_key(piece_digest), into)
                 if fit:

@@ -77,16 +77,16 @@ def outer_file(name: str) -> str:
 
 def _members(archive: InputFile, store: Store) -> list[Member]:
     key = digest("unpacked", UNPACKING_VERSION, archive.version)
-    note = store.note(key)
-    path = note and store.path("blobs", note[0])
-    if not (path and path.is_file() and stamp(path.stat()) == note[1]):
+    memo = store.memo(key)
+    path = memo and store.path("blobs", memo[0])
+    if not (path and path.is_file() and stamp(path.stat()) == memo[1]):
         from shardmill.sources.unpacking import joined_files
 
         entries: list[tuple[str, int, str]] = []
         path = store.stream_blob(joined_files(archive.in_full(), entries))
-        store.put_note(key, note := [path.name, stamp(path.stat()), entries])
+        store.put_memo(key, memo := [path.name, stamp(path.stat()), entries])
     members, offset = [], 0
-    for name, size, content in note[2]:
+    for name, size, content in memo[2]:
         own = f"{archive.name}/{name}", size, f"{content}:{name}"
         members.append(Member(*own, archive, path, offset, options=archive.options))
         offset += size

@@ -107,7 +107,7 @@ def find_list(name: str, folders: Sequence[Path]) -> LocalFile:
 
 def _stored(file: LocalFile, store: Store) -> str:
     key = digest("domains", DOMAINS_VERSION, file.version)
-    if not ((blob := store.note(key)) and store.has("blobs", blob)):
+    if not ((blob := store.memo(key)) and store.has("blobs", blob)):
         count = 0
         for block in _whole_lines(file):  # before any is parsed
             if (count := count + block.count(b"\n")) > MOST_LINES:
@@ -116,7 +116,7 @@ def _stored(file: LocalFile, store: Store) -> str:
                 )
         hashes = np.sort(np.fromiter(map(xxh3_64_intdigest, _domains(file)), "<u8"))
         distinct = np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
-        store.put_note(key, blob := store.put_blob(distinct.tobytes()))
+        store.put_memo(key, blob := store.put_blob(distinct.tobytes()))
     return blob
 
 

@@ -82,7 +82,7 @@ class Address:
         repo = self.repo
         commit = repo.with_retries(lambda: repo.commit(revision))
         key = digest("hub", LISTING_VERSION, commit, replace(self, revision=None), self.revision == CONVERTED)
-        if (note := store.note(key)) is None:
+        if (memo := store.memo(key)) is None:
             tree, skipped, options = self.tree(commit), list[str](), dict[str, Any]()
             if self.pattern:
                 paths, skipped = _matching(self.pattern, tree, self.format)
@@ -90,9 +90,9 @@ class Address:
                 paths = _converted(repo.name, tree, self.config, self.split)
             else:
                 paths, options = split_files(repo, commit, tree, self.config, self.split)
-            store.put_note(key, note := [[list(tree[path]) for path in paths], skipped, options])
-        given = tuple((key, tuple(v) if isinstance(v, list) else v) for key, v in note[2].items())
-        return _Listed(commit, [Entry(*entry) for entry in note[0]], note[1], given)
+            store.put_memo(key, memo := [[list(tree[path]) for path in paths], skipped, options])
+        given = tuple((key, tuple(v) if isinstance(v, list) else v) for key, v in memo[2].items())
+        return _Listed(commit, [Entry(*entry) for entry in memo[0]], memo[1], given)
 
     def tree(self, commit: str) -> dict[str, Entry]:
         return self.repo.with_retries(lambda: self.repo.tree(commit))
@@ -142,7 +142,9 @@ def _as_pinned(
             for name in (pin.name, re.sub(r"^\d+/", "", pin.name))
         }
         entries, skipped = at.entries, at.skipped
-        if once_taken := {name for name, _ in wanted}.intersection(skipped):  # the lock has what a listing now skips
+        if once_taken := {name for name, _ in wanted}.intersection(
+            skipped
+        ):  # the lock has what a listing now skips
             entries += [entry for path, entry in address.tree(at.commit).items() if path in once_taken]
         found |= {entry.path: (at, entry) for entry in entries if (entry.path, entry.hash) in wanted}
     return list(found.values()), [name for name in skipped if name not in found]
@@ -343,7 +345,7 @@ class HubFile(InputFile):
                     for leftover in path.parent.glob(f".{path.name}.*{PARTIAL}"):
                         leftover.unlink()
                     self.repo.download(self.commit, self.entry, path)
-                    self.store.put_note(self._note, stamp(path.stat()))
+                    self.store.put_memo(self._memo, stamp(path.stat()))
         return path
 
     def _verified(self, path: Path) -> bool:
@@ -351,15 +353,15 @@ class HubFile(InputFile):
         try:
             with path.open("rb") as file:
                 now = stamp(os.fstat(file.fileno()))
-                if self.store.note(self._note) == now:
+                if self.store.memo(self._memo) == now:
                     return True
                 if not self.entry.is_in(file):
                     return False
         except FileNotFoundError:
             return False
-        self.store.put_note(self._note, now)
+        self.store.put_memo(self._memo, now)
         return True
 
     @property
-    def _note(self) -> str:
+    def _memo(self) -> str:
         return digest("hub download", self.entry.hash)

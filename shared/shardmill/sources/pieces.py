@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from shardmill.base.digests import digest, draw
-from shardmill.base.store import Store
+from shardmill.base.store import MEMOS, Store
 from shardmill.recipe.source import Reading
 from shardmill.sources.computed import GeneratedFile
 from shardmill.sources.containers import records_in
@@ -36,8 +36,8 @@ def cut_key(file: InputFile, reading: Reading) -> str:
 
 
 def known_spans(file: InputFile, reading: Reading, store: Store) -> list[PieceRange] | None:
-    note = store.note(cut_key(file, reading))
-    return None if note is None else [PieceRange(**span) for span in note]
+    memo = store.memo(cut_key(file, reading))
+    return None if memo is None else [PieceRange(**span) for span in memo]
 
 
 def cut_file(file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
@@ -46,9 +46,9 @@ def cut_file(file: InputFile, reading: Reading, store: Store) -> list[PieceRange
         spans = _cut(
             file, reading.but(**{k: v for k, v in file.options if getattr(reading, k) in (None, ())}), store
         )
-        store.put_note(cut_key(file, reading), spans)
+        store.put_memo(cut_key(file, reading), spans)
         if "start" in (detected := detected_in(spans)):  # as the next build will ask for it
-            store.put_note(cut_key(replace(file, detected=tuple(detected.items())), reading), spans)
+            store.put_memo(cut_key(replace(file, detected=tuple(detected.items())), reading), spans)
     return spans
 
 
@@ -100,25 +100,25 @@ def detected_in(spans: list[PieceRange]) -> dict[str, str]:
 
 
 def forget_cut(file: InputFile, reading: Reading, store: Store) -> None:
-    store.discard("notes", cut_key(file, reading))
+    store.discard(MEMOS, cut_key(file, reading))
 
 
 def read_piece(file: InputFile, span: PieceRange, store: Store) -> Piece:
     return format_named(span.format).read(file, span, store)
 
 
-def note_digest(file: InputFile, span: PieceRange, piece_digest: str, store: Store) -> None:
+def remember_digest(file: InputFile, span: PieceRange, piece_digest: str, store: Store) -> None:
     """So that an unchanged file is not read again."""
-    store.put_note(_digest_key(file, span), [draw(file.version), piece_digest])
+    store.put_memo(_digest_key(file, span), [draw(file.version), piece_digest])
 
 
 def known_digest(file: InputFile, span: PieceRange, store: Store) -> str | None:
-    note = store.note(_digest_key(file, span))
-    return note[1] if note and note[0] == draw(file.version) else None
+    memo = store.memo(_digest_key(file, span))
+    return memo[1] if memo and memo[0] == draw(file.version) else None
 
 
 def _digest_key(file: InputFile, span: PieceRange) -> str:
-    """A later piece's note replaces that of the file's last version, or each append would leave a set of them."""
+    """A later piece's memo replaces that of the file's last version, or each append would leave a set of them."""
     return digest(
         "digest", READING_VERSION, file.place if span.start and not span.blob else file.version, span
     )

@@ -269,10 +269,10 @@ def _copies(files: list[InputFile], spec: SourceSpec, store: Store) -> Iterator[
         stem = uncompressed_name((twin or file).name)
         if file.name not in links and (other := kept.setdefault(stem, file)) is not file:
             key = digest("copy", other.version, file.version, spec.encoding)
-            if (note := store.note(key)) is None:
-                store.put_note(key, note := [_contained(other, file, spec)])
-            if note[0] is not None:
-                copy, kept[stem] = (file, other) if note[0] else (other, file)
+            if (memo := store.memo(key)) is None:
+                store.put_memo(key, memo := [_contained(other, file, spec)])
+            if memo[0] is not None:
+                copy, kept[stem] = (file, other) if memo[0] else (other, file)
                 yield copy.name
 
 
