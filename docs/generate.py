@@ -20,6 +20,7 @@ import typer
 from shardmill.base.models import json_bytes
 from shardmill.base.reasons import STAGES
 from shardmill.cli.app import make_app
+from shardmill.cli.help import describe, usage
 from shardmill.dagster import definitions
 from shardmill.recipe.schema import SCHEMA_FILE, recipe_schema
 from shardmill.recipe.sets import SetSpec
@@ -42,7 +43,7 @@ LIMITS = [
     ("A recipe", "recipe.yaml_file:MAX_BYTES", "bytes"),
     ("A record", "sources.formats.base:MAX_RECORD_BYTES", "bytes"),
     ("A JSON record's depth", "sources.formats.base:MAX_DEPTH", "levels"),
-    ("A workbook", "sources.archives:LARGEST_WORKBOOK", "bytes"),
+    ("A workbook", "sources.unpacking:LARGEST_WORKBOOK", "bytes"),
     ("Archives within archives", "sources.archives:DEEPEST", "levels"),
     ("A web page", "sources.formats.html:MAX_PAGE_BYTES", "bytes"),
     ("A web page's depth", "sources.formats.html:MAX_DEPTH", "levels"),
@@ -132,22 +133,9 @@ def _commands() -> dict[str, Any]:
 
 def command_table(name: str) -> str:
     command = _commands()[name]
-    usage, rows = ["shardmill", command.name], []
-    for parameter in command.params:
-        if parameter.param_type_name == "argument":
-            word = (parameter.metavar or parameter.name).upper() + "..." * (parameter.nargs == -1)
-        else:
-            value = parameter.metavar or (
-                "N" if getattr(parameter, "min", None) is not None else parameter.name.upper()
-            )
-            word = " / ".join(parameter.opts + parameter.secondary_opts) + f" {value}" * (
-                not parameter.is_flag
-            )
-        default = parameter.show_default if isinstance(parameter.show_default, str) else parameter.default
-        if parameter.required or parameter.param_type_name == "argument":
-            usage.append(word if parameter.required else f"[{word}]")
-        rows.append((f"`{word}`", parameter.help + (f" Default: {default}." if default else "")))
-    return f"{command.help}\n\n    {' '.join(usage)}\n\n{_table(('Argument', 'Meaning'), rows)}"
+    rows = [(f"`{word}`", meaning) for word, meaning in map(describe, command.params)]
+    line = " ".join(["shardmill", name, *usage(command.params)])
+    return f"{command.help}\n\n    {line}\n\n{_table(('Argument', 'Meaning'), rows)}"
 
 
 def python_sections(paths: str) -> str:

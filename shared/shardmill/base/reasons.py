@@ -89,12 +89,12 @@ STAGES: dict[str, dict[str, str]] = {
         "longer_than_window": "The conversation is longer than `seq_len`. Raise that, or see `long`.",
         "single_token": "The text is one token, so there is nothing to predict.",
         "partial_row": "The tokens are in a lane's last row, which is not full.",
-        "short_row": "A table's row lacks cells, or `short_rows` cut a row. The first is a broken record: see `pad_rows`.",
+        "short_row": "A table's row lacks cells, or `short_rows` cut a row. See `pad_rows`.",
         "end_of_set": "The set's last row ends within the text.",
         "not_needed": "The lane had reached its share of the `mix`.",
         "not_read": "The lane had enough before this part of the file.",
     },
-    "Kept, and flagged": {
+    "Kept, but worth a look": {
         "without_<column>": "The record lacks a column that `where` names.",
         "redacted_<kind>": "An address was replaced with an example value.",
         "spells_control_tokens": "The text spells a control token, which stays text.",
@@ -105,6 +105,7 @@ STAGES: dict[str, dict[str, str]] = {
         "name_as_prompt": "The prompt looks like a person's name.",
         "tools_in_system_prompt": "The system prompt already has the tool definitions.",
         "untrained_replies_as_text": "A reply that is marked as untrained is trained as text.",
+        "template_omits_variables": "The template never reads one of the record's variables.",
         "template_omits_reasoning": "The template has no place for the reasoning.",
         "template_omits_tool_definitions": "The template has no place for the tool definitions.",
         "template_omits_text_beside_call": "The template has no place for text beside a tool call.",
