@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardmill.base.display import nearest
+from shardmill.base.display import counted, nearest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount
-from shardmill.lanes.unread import Counts, counted
+from shardmill.lanes.unread import Counts
 from shardmill.lanes.verdicts import verdict_kind
 from shardmill.recipe.lane import Tokenizing
 from shardmill.recipe.source import SourceSpec

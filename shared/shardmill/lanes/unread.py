@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
-from shardmill.base.display import listed
+from shardmill.base.display import counted, listed
 from shardmill.lanes.columns import NOT_TEXT, is_prose, meanings
 from shardmill.lanes.verdicts import verdict, verdict_kind
 from shardmill.tokenizing.chat.conversation import Conversation
@@ -139,7 +139,3 @@ def describe_unread(counts: Mapping[str, Sequence[int]], records: int, filtered:
     ]
     others = [counted(len(paths) - len(named), "rare key")] * (len(named) < len(paths))
     return f"not used: {', '.join(filter(None, [listed(named, NAMES_SHOWN), *others]))}." if paths else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -201,6 +201,7 @@ def check_comparisons(index: Index, record: SetRecord) -> Iterator[Finding]:
             yield Finding(
                 CHECK,
                 INDEX_FILE,
-                f"has no record of `{name}` that was compared with its shards. If another version built it, build again",
+                f"has no record of `{name}` that was compared with its shards. "
+                "If another version built it, build again",
                 True,
             )

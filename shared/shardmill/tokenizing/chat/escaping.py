@@ -11,24 +11,8 @@ class Escaping:
         self._everywhere, self._in_replies = everywhere, in_replies
 
     def apply(self, conversation: Conversation) -> Conversation:
-        """With nothing to escape, the same object."""
-        if not self._may_hold_markup(conversation):
-            return conversation
         tools, variables = _escaped([conversation.tools, conversation.variables], self._everywhere)
         return Conversation(list(map(self._message, conversation.messages)), tools, variables)
-
-    def _may_hold_markup(self, conversation: Conversation) -> bool:
-        strings = self._everywhere
-        for message in conversation.messages:
-            if len(message) > 2:
-                # `repr` may escape the rest of a control token, so its first character is enough here.
-                if any(strings.may_be_in(v if isinstance(v, str) else repr(v)) for v in message.values()):
-                    return True
-            elif strings.may_be_in(message["content"]) and strings.pattern.search(message["content"]):
-                return True
-        if conversation.tools or conversation.variables:
-            return strings.may_be_in(repr([conversation.tools, conversation.variables]))
-        return False
 
     def _message(self, message: Message) -> Message:
         strings = self._in_replies if message["role"] == "assistant" else self._everywhere

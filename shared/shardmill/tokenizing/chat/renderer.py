@@ -68,9 +68,9 @@ class Renderer:
         given, replies = as_template_takes(given, self.traits), 1 if self._last_only else replies
         conversation = self._escaping.apply(given)
         if not self._inlines:
-            return self._render(conversation, replies, conversation is not given)
+            return self._render(conversation, replies)
         try:
-            rendered = self._render(inlined(conversation, self.traits.lacks, self._tags), replies, True)
+            rendered = self._render(inlined(conversation, self.traits.lacks, self._tags), replies)
             lacks = {lack for lack, flag in _OMISSIONS.items() if rendered and flag in rendered.flags}
             if not lacks:
                 return rendered
@@ -79,11 +79,9 @@ class Renderer:
                 raise
             lacks = {"tool_calls"}
         # The template has a place for such things, but not as they stand in this conversation.
-        return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies, True)
+        return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies)
 
-    def _render(
-        self, conversation: Conversation, replies: int | None, may_be_escaped: bool
-    ) -> Rendered | None:
+    def _render(self, conversation: Conversation, replies: int | None) -> Rendered | None:
         plan, messages = self._plan(conversation), conversation.messages
         first, last = _first_trained(messages, replies), len(messages) - 1
         omitted = {"tools"} if plan.omits_tools else set()
@@ -115,7 +113,7 @@ class Renderer:
             spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
         if not spans:
             raise Rejected("no_reply", broken=False)
-        escaped = may_be_escaped and NONCE in text.lower()
+        escaped = NONCE in text.lower()
         if escaped and len(self._find_tokens(unescape(text))) > len(self._find_tokens(text)):
             flags += (SPELLS_CONTROL_TOKENS,)
         return Rendered(text, spans, flags, escaped)

@@ -3,7 +3,6 @@
 import copy
 import json
 from datetime import datetime
-from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -78,14 +77,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if kind is LoopContext and attribute in _LOOP_NAMES:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
-
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A string's own methods are safe. `format` comes wrapped, and so is not among them."""
-        if type(obj) is BuiltinMethodType and type(obj.__self__) is str:
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return obj(*args, **kwargs)
-        return super().call(context, obj, *args, **kwargs)
 
 
 class Template:

@@ -113,7 +113,7 @@ class Draft:
                 yield f"`{name}` has exact copies, so the recipe sets `dedup: exact`."
             if survey.validation:
                 yield f"`{name}` has a validation split of its own, and the recipe takes it."
-            yield from (f"  {name}: dropped {fault}" for fault in survey.faults)
+            yield from (f"  {name}: left out {fault}" for fault in survey.faults)
 
     def _source(self, name: str) -> Iterator[str]:
         survey, paths = self.surveys[name], self.paths[name]
