@@ -21,7 +21,7 @@ from benchmarks.harness import empty_folder, peers_python, timed
 from shardmill.base.documents import bounds_of
 from shardmill.base.errors import ShardmillError
 from shardmill.checks.fidelity.comparing import faults
-from shardmill.checks.fidelity.expected import Document, Expected
+from shardmill.checks.fidelity.expected import Expected, SampledDocument
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.entries import entry_maker
 from shardmill.lanes.job import Job
@@ -103,7 +103,7 @@ def _verdict(job: Job, record: dict[str, Any], expected: Any) -> Verdict:
     for _, fault in mask_faults(ids, mask, bounds[:-1], encoder.rules):
         return WRONG, f"the mask check fails it: {fault}"
     counted = frozenset(account.unread), frozenset([*encoded.flagged, *account.flagged])
-    parts = tuple(Document(ids[a:b], mask[a:b], len(bounds) == 2) for a, b in pairwise(bounds))
+    parts = tuple(SampledDocument(ids[a:b], mask[a:b], len(bounds) == 2) for a, b in pairwise(bounds))
     for part in parts:
         for fault in faults(
             replace(part, parts=parts), record, None, Expected(job, encoder.tokenizer.special, *counted)

@@ -1,14 +1,15 @@
 """A record's columns, and whether a lane takes the record: its split, `where` and `transform`."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from shardmill.base.errors import Rejected
-from shardmill.lanes.conditions import covers_absence, meets
 from shardmill.lanes.job import Job
 from shardmill.lanes.verdicts import split_of_record
 from shardmill.recipe.functions import FAULTS
+from shardmill.recipe.lane import Condition, Scalar
 from shardmill.sources.splits import split_named
 from shardmill.tokenizing.chat.shapes.nodes import folded
 
@@ -44,7 +45,7 @@ def selector(job: Job, flagged: Counter[str]) -> Callable[[Any], Any]:
             if condition.missing and value_at(record, column, ABSENT) is ABSENT:
                 is_met = condition.missing == "keep"
             else:
-                is_met = meets(column, value_at(record, column), condition)
+                is_met = _meets(column, value_at(record, column), condition)
             if not is_met:
                 raise Rejected(f"where_{column}", broken=False)
         if job.transform and transform:
@@ -84,3 +85,53 @@ def text_of(record: Any, field: str | None) -> str:
     if text is ABSENT:
         raise Rejected("missing_field", f"no `{field or 'text'}`")
     raise Rejected("not_text", f"`{field or 'text'}` holds {type(text).__name__}")
+
+
+def _meets(column: str, value: Any, condition: Condition) -> bool:
+    if _is_among(value, condition.none_of):
+        return False
+    if condition.one_of is not None and not _is_among(value, condition.one_of):
+        return False
+    if condition.min is None and condition.max is None:
+        return True
+    if _is_among(value, (None,)):
+        return False
+    if (number := _number(value)) is None:
+        # Such as "3,5": to drop it as unwanted would hide that the filter could not be applied.
+        raise Rejected("not_a_number", f"`{column}` holds {str(value)[:40]!r}, and `where` compares numbers")
+    return (condition.min is None or number >= condition.min) and (
+        condition.max is None or number <= condition.max
+    )
+
+
+def _is_among(value: Any, choices: tuple[Scalar, ...]) -> bool:
+    if value in choices:
+        return True
+    if isinstance(value, list):
+        return any(_is_among(item, choices) for item in value)
+    if isinstance(value, str):
+        return any(_spells(value, choice) for choice in choices)
+    return value is not None and any(isinstance(choice, str) and _spells(choice, value) for choice in choices)
+
+
+def _spells(cell: str, choice: Scalar) -> bool:
+    """A table holds only strings, so `3`, `true` and `null` in a recipe match their spellings."""
+    text = cell.strip()
+    if choice is None:
+        return not text
+    if isinstance(choice, bool):
+        return text.lower() in (("true", "1") if choice else ("false", "0"))
+    return text == choice if isinstance(choice, str) else _number(text) == choice
+
+
+def _number(value: Any) -> float | None:
+    for kind in (int, float) if isinstance(value, str) else (float,):  # a float would round a long id
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return kind(value)
+    return None
+
+
+def covers_absence(condition: Condition) -> bool:
+    """Whether it says what becomes of a record without the column, or keeps every record."""
+    names_null = None in (*condition.none_of, *(condition.one_of or ()))
+    return names_null or condition.missing is not None or condition == Condition()

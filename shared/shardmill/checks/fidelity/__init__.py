@@ -20,7 +20,7 @@ from shardmill.base.lock import Lock
 from shardmill.base.shuffling import scramble
 from shardmill.base.store import Store
 from shardmill.checks.fidelity.comparing import faults
-from shardmill.checks.fidelity.expected import Document, Expected
+from shardmill.checks.fidelity.expected import Expected, SampledDocument
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import jobs_of
@@ -137,7 +137,7 @@ class ShardComparison:
             return  # `token_counts` reports it
         mask = None if block.mask is None else block.mask[place]
         lengths = piece.lengths.get(row, {})
-        document, found = Document(ids, mask, whole=[len(ids)] == list(lengths.values())), []
+        document, found = SampledDocument(ids, mask, whole=[len(ids)] == list(lengths.values())), []
         if "passage" in kept:
             document = replace(document, lead=kept["passage"][0], last=kept["passage"][1])
         if len(lengths) > 1:
@@ -167,16 +167,17 @@ class _Piece:
     spent: int = 0
     seen: set[int] = field(default_factory=set)  # the rows whose parts were compared as a whole
 
-    def parts(self, row: int) -> tuple[Document, ...]:
+    def parts(self, row: int) -> tuple[SampledDocument, ...]:
         assert self.stored
         stored = self.stored()
         places = (slice(*stored.bounds[index : index + 2]) for index in self.lengths[row])
         return tuple(
-            Document(stored.ids[at], None if stored.mask is None else stored.mask[at], False) for at in places
+            SampledDocument(stored.ids[at], None if stored.mask is None else stored.mask[at], False)
+            for at in places
         )
 
 
-def _is_cut_from(document: Document, part: Document) -> bool:
+def _is_cut_from(document: SampledDocument, part: SampledDocument) -> bool:
     count = len(document.ids)
     return np.array_equal(document.ids, part.ids[:count]) and (
         document.mask is None or part.mask is None or np.array_equal(document.mask, part.mask[:count])

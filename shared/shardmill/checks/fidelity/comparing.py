@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.checks.fidelity.expected import EXCUSES, Document, Expected, folded
+from shardmill.checks.fidelity.expected import EXCUSES, Expected, SampledDocument, folded
 from shardmill.checks.fidelity.letters import TAG, TELLING, THOUGHT, holds, letters_of, sampled, searchable
 from shardmill.checks.fidelity.reference import Reference, reference_of
 from shardmill.checks.fidelity.strings import String, strings_of
@@ -17,7 +17,9 @@ _REPLY_LABEL = re.compile(r"(?i)(?:\n|### )assistant:")
 _OTHER_LABEL = re.compile(r"(?i)(?:\n|### )(?:human|user|function response):")
 
 
-def faults(document: Document, record: Any, rewritten: str | None, expected: Expected) -> Iterator[str]:
+def faults(
+    document: SampledDocument, record: Any, rewritten: str | None, expected: Expected
+) -> Iterator[str]:
     """Each continues a sentence about the shard. `rewritten` is what the lane's own functions made of the text."""
     job, reference = expected.job, reference_of(expected.job.tokenizer)
     text = record if isinstance(record, str) else _value_at(record, job.field or "text")
@@ -46,7 +48,9 @@ def faults(document: Document, record: Any, rewritten: str | None, expected: Exp
             yield from turn_faults(parts, record, reference, expected)
 
 
-def _text_faults(document: Document, text: str, reference: Reference, expected: Expected) -> Iterator[str]:
+def _text_faults(
+    document: SampledDocument, text: str, reference: Reference, expected: Expected
+) -> Iterator[str]:
     options, ids, wanted = expected.job.options, document.ids.tolist(), reference.encode(text)
     if document.lead:
         lead, after_lead = reference.encode(document.lead), reference.encode(document.lead + text)
@@ -121,7 +125,7 @@ def _is_trained(text: str, trained: str) -> bool:
 
 
 def _chat_id_faults(
-    document: Document, decoded: str, strings: list[String], reference: Reference
+    document: SampledDocument, decoded: str, strings: list[String], reference: Reference
 ) -> Iterator[str]:
     """Applies where decoding loses nothing and the record spells no token, so the text says what the ids must be."""
     own = "\n".join(string.text for string in strings)

@@ -18,12 +18,12 @@ EXCUSES = {
 
 
 @dataclass(frozen=True)
-class Document:
+class SampledDocument:
     ids: np.ndarray
     mask: np.ndarray | None
     whole: bool  # False for a part of a text or of a conversation
     # All the documents of a conversation that became several, given with the first of them that is compared.
-    parts: tuple["Document", ...] = ()
+    parts: tuple["SampledDocument", ...] = ()
     # Of a passage of continuous text: the characters before it, and whether the text ends with it.
     lead: str = ""
     last: bool = True

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from shardmill.tokenizing import load_tokenizer
@@ -94,11 +95,14 @@ def reference_of(files: TokenizerFiles) -> Reference:
 
 
 def rendering(files: TokenizerFiles, messages: list[dict[str, str]]) -> str | None:
-    """None under a template that needs more than Jinja itself gives, such as the date."""
+    """None if the template fails on them."""
     tokens = {f"{name}_token": text for name, text in files.tokens.items()}
+    given = (
+        {"documents": None, "strftime_now": datetime(2025, 1, 1).strftime} | tokens | files.template_options
+    )
     try:
         return _compiled(files.template or "")(
-            tokens | files.template_options, messages=messages, tools=None, add_generation_prompt=False
+            given, messages=messages, tools=None, add_generation_prompt=False
         )
     except Exception:  # a template can raise anything
         return None
@@ -107,27 +111,28 @@ def rendering(files: TokenizerFiles, messages: list[dict[str, str]]) -> str | No
 @functools.lru_cache(maxsize=4)
 def variables_read(template: str) -> frozenset[str]:
     """The names that the template may take from a record's columns, apart from the conversation itself."""
-    from jinja2 import Environment, TemplateError, meta
+    from jinja2 import TemplateError, meta
 
     try:
-        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
-        tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-        return frozenset(meta.find_undeclared_variables(tree) - {"messages", "tools"})
+        return frozenset(meta.find_undeclared_variables(_parsed(template)) - {"messages", "tools"})
     except TemplateError:
         return frozenset()
 
 
 @functools.lru_cache(maxsize=4)
 def _compiled(template: str) -> Callable[..., str]:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    tree = _parsed(template)
+    return tree.environment.from_string(tree).render
 
-    def tojson(value: Any, **options: Any) -> str:
-        return json.dumps(value, **{"ensure_ascii": False, **options})
+
+def _parsed(template: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    sandbox.filters["tojson"] = tojson
-    if re.search(r"strftime_now|\bgeneration\s*-?%\}", template):
-        return lambda *_, **__: ""
-    return sandbox.from_string(template).render
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    # transformers' `generation` tags are a scope, as `with` is.
+    return sandbox.parse(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template))

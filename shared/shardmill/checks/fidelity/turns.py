@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from shardmill.checks.fidelity.expected import EXCUSES, Document, Expected
+from shardmill.checks.fidelity.expected import EXCUSES, Expected, SampledDocument
 from shardmill.checks.fidelity.letters import TAG, THOUGHT, holds, sampled, searchable
 from shardmill.checks.fidelity.reference import Reference, rendering
 
 Turn = dict[str, Any]
-Part = tuple[Document, str]  # with its text
+Part = tuple[SampledDocument, str]  # with its text
 _KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"}
 _ONE_BLOCK = re.compile(r"\s*<think>([^<]*)</think>")
 # A reader may take these for other turns, or for a call.

@@ -121,7 +121,13 @@ class Masker:
         self, item: Rendered, marks: list[int], ids: memoryview, origin: int, places: list[int], literal: bool
     ) -> list[int]:
         """The first token of each trained run and the one after its last. `places` are the marks' tokens."""
-        text = item.text
+
+        def lead_of(at: int) -> tuple[int, list[int]]:
+            """The place of the last control token before `at`, and the ids of the text from there to `at`."""
+            mark = bisect_left(marks, at) - 1
+            since, token = (marks[mark], places[mark]) if mark >= 0 else (0, origin)
+            return token, self._ids_of(item.text[since:at], literal)
+
         edges: list[int] = []
         if len(places) != len(marks):
             raise Rejected(
@@ -130,11 +136,10 @@ class Masker:
         for header_end, start, stop in item.spans:
             last, first = places[bisect_left(marks, stop) - 1], origin
             if self._has_plain_ends:
-                last = self._token_at(text, stop, marks, ids, origin, places, literal) - 1
+                token, lead = lead_of(stop)
+                last = token + self._tokenizer.count_within(lead, ids[token : token + len(lead) + 1])[0] - 1
             for at in (header_end,) if start == header_end else (header_end, start):
-                mark = bisect_left(marks, at) - 1
-                since, token = (marks[mark], places[mark]) if mark >= 0 else (0, origin)
-                lead = self._ids_of(text[since:at], literal)
+                token, lead = lead_of(at)
                 count = len(lead)
                 if ids[token : token + count].tolist() != lead:
                     count, blank = self._tokenizer.count_within(lead, ids[token:last])
@@ -144,22 +149,6 @@ class Masker:
                     first = token + count
             edges += (first if first < last else last, last + 1)
         return edges
-
-    def _token_at(
-        self,
-        text: str,
-        at: int,
-        marks: list[int],
-        ids: memoryview,
-        origin: int,
-        places: list[int],
-        literal: bool,
-    ) -> int:
-        """The first token that does not lie wholly before `at`."""
-        mark = bisect_left(marks, at) - 1
-        since, token = (marks[mark], places[mark]) if mark >= 0 else (0, origin)
-        lead = self._ids_of(text[since:at], literal)
-        return token + self._tokenizer.count_within(lead, ids[token : token + len(lead) + 1])[0]
 
     def _ids_of(self, lead: str, literal: bool) -> list[int]:
         if (ids := self._known.get((lead, literal))) is None:

@@ -1,5 +1,6 @@
 """What a release's masks must look like, in terms that need only ids: no tokenizer and no template."""
 
+from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -56,6 +57,7 @@ def mask_faults(
     known = {*rules.ends, *(sequence[0] for sequence in rules.headers + rules.before_replies)}
     where = {token: np.flatnonzero(ids == token) for token in known}
 
+    @cache
     def find(sequence: tuple[int, ...]) -> np.ndarray:
         found = where[sequence[0]]
         found = found[found + len(sequence) <= len(ids)]
@@ -67,7 +69,8 @@ def mask_faults(
         fault(
             starts[~np.isin(ids[starts], rules.openings)], "a start is not at the beginning of a conversation"
         )
-    inside = _all([(find(header)[:, None] + np.arange(len(header))).ravel() for header in rules.headers])
+    headers = [(find(header)[:, None] + np.arange(len(header))).ravel() for header in rules.headers]
+    inside = np.concatenate([starts[:0].astype(np.int64), *headers])
     fault(inside[trained[inside]], "a role header is trained")
     if rules.before_replies:
         opened = _all([find(header) + len(header) for header in rules.before_replies])

@@ -6,7 +6,6 @@ from typing import Any
 from shardmill.base.errors import Rejected
 from shardmill.recipe.lane import Tokenizing
 from shardmill.tokenizing.chat.conversation import END_THINK, IN_TAGS, THINK, Conversation, Message, inlined
-from shardmill.tokenizing.chat.escaping import Escaping
 from shardmill.tokenizing.chat.grammar import Grammar, ReplyMap, map_replies
 from shardmill.tokenizing.chat.masking import Rendered, mask_rules
 from shardmill.tokenizing.chat.probing import TemplateTraits, Turn
@@ -54,10 +53,8 @@ class Renderer:
         plain = self.grammar.forgeable | tags
         self._inlines, self._last_only = options.unsupported == "inline", options.train_on == "last"
         self.markup = Strings([*tokenizer.controls, *plain])
-        self._escaping = Escaping(
-            self.markup,
-            Strings([*disallowed_controls(tokenizer, options.allow_tokens, reserved).strings, *plain]),
-        )
+        disallowed = disallowed_controls(tokenizer, options.allow_tokens, reserved)
+        self._markup_in_replies = Strings([*disallowed.strings, *plain])
         # What `inline` writes becomes tokens, but for tags at which the template would cut the reply.
         hidden = Strings([THINK, END_THINK] if traits.knows_tags else [])
         self._tags = hidden.escape(THINK), hidden.escape(END_THINK)
@@ -66,7 +63,7 @@ class Renderer:
 
     def render(self, given: Conversation, replies: int | None) -> Rendered | None:
         given, replies = as_template_takes(given, self.traits), 1 if self._last_only else replies
-        conversation = self._escaping.apply(given)
+        conversation = self._escape(given)
         if not self._inlines:
             return self._render(conversation, replies)
         try:
@@ -80,6 +77,19 @@ class Renderer:
             lacks = {"tool_calls"}
         # The template has a place for such things, but not as they stand in this conversation.
         return self._render(inlined(conversation, self.traits.lacks | lacks, self._tags), replies)
+
+    def _escape(self, conversation: Conversation) -> Conversation:
+        """Escapes the markup that the conversation spells, so that a rendering's markers are the template's own."""
+        messages = []
+        for message in conversation.messages:
+            markup = self._markup_in_replies if message["role"] == "assistant" else self.markup
+            messages.append(
+                {
+                    key: value if key in ("role", IN_TAGS) else _escaped(value, markup)
+                    for key, value in message.items()
+                }
+            )
+        return Conversation(messages, *_escaped([conversation.tools, conversation.variables], self.markup))
 
     def _render(self, conversation: Conversation, replies: int | None) -> Rendered | None:
         plan, messages = self._plan(conversation), conversation.messages
@@ -127,6 +137,14 @@ class Renderer:
             return map_replies(turns, tools, self.traits, self.grammar)
 
         return cached(self._plans, (tools, *shape), prove)
+
+
+def _escaped(value: Any, strings: Strings) -> Any:
+    if isinstance(value, str):
+        return strings.escape(value)
+    if isinstance(value, dict):
+        return {_escaped(key, strings): _escaped(item, strings) for key, item in value.items()}
+    return [_escaped(item, strings) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _turn(message: Message) -> Turn:

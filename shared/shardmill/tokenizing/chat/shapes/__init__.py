@@ -24,9 +24,9 @@ from shardmill.tokenizing.chat.shapes import (
     turns,
 )
 from shardmill.tokenizing.chat.shapes.calls import tools_of
+from shardmill.tokenizing.chat.shapes.content import REASONING_KEYS, passages_of, reasoning_of
 from shardmill.tokenizing.chat.shapes.context import context_columns
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, folded_keys, parsed
-from shardmill.tokenizing.chat.shapes.parts import REASONING_KEYS, passages_of, reasoning_of
 from shardmill.tokenizing.chat.shapes.row import CellShape, Path, Row
 from shardmill.tokenizing.chat.variables import variables_of
 
@@ -65,7 +65,7 @@ _PARTS_AS_JSON = lazy_pattern(r"""\[\{"(text":|type": ?"text")|\{("role": ?"\w+"
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
+class _ColumnUse:
     """What one set of column names allows."""
 
     places: dict[str, Path]
@@ -78,7 +78,7 @@ class _Layout:
     passed: tuple[Any, ...]  # the columns that the template reads, such as `documents`
 
 
-_BARE = _Layout({}, (), (), None, (), ())  # of a record that is only its turns
+_BARE = _ColumnUse({}, (), (), None, (), ())  # of a record that is only its turns
 
 
 class ConversationReader:
@@ -111,7 +111,7 @@ class ConversationReader:
             self._cell_shapes += (lists.alternating,)
         self._template = template or ""
         self._variables = None if template is None else set(re.findall(r"\w+", template))
-        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._uses: dict[tuple[Any, ...], _ColumnUse] = {}
         self.leftovers: Leftovers = []
         self.names: list[Node] = []
         self.doubtful_prompt: Any = None
@@ -127,12 +127,12 @@ class ConversationReader:
 
     def parts_of(self, record: dict[Any, Any]) -> Mapping[str, Path]:
         """The column that it has for each key of `COLUMNS`, if any."""
-        return (self._layouts.get(tuple(record)) or self._layout(record)).places
+        return (self._uses.get(tuple(record)) or self._column_use(record)).places
 
     def read(self, record: Any) -> Conversation:
         if (conversation := self.read_if_known(record)) is not None:
             return conversation
-        row = self._row(record, self._layout(record)) if isinstance(record, dict) else None
+        row = self._row(record, self._column_use(record)) if isinstance(record, dict) else None
         cell = row.take("messages").parsed() if row else Node(record, [])
         if isinstance(cell.value, list) and cell.value:
             self.turns.messages(cell)  # it says what is wrong with the first turn
@@ -151,10 +151,10 @@ class ConversationReader:
                     return Conversation(found)
                 row = self._row(record, _BARE)
                 return self._finished(row, found, _BARE) if (found := row.turns(row.root)) else None
-            layout = self._layouts.get(tuple(record)) or self._layout(record)
-            if layout.doubtful:
-                self.doubtful_prompt = record[layout.doubtful]
-            if plain := layout.plain:
+            use = self._uses.get(tuple(record)) or self._column_use(record)
+            if use.doubtful:
+                self.doubtful_prompt = record[use.doubtful]
+            if plain := use.plain:
                 found = (
                     self.turns.plain(record[plain[0]])
                     if len(plain) == 1
@@ -167,30 +167,30 @@ class ConversationReader:
                             ("", {k: v for k, v in record.items() if k not in plain}, False)
                         )
                     return Conversation(found)
-            for shape in layout.shapes:
+            for shape in use.shapes:
                 # Each shape starts afresh, since one that gives up may have taken something.
-                if found := shape.from_row(row := self._row(record, layout)):
-                    return self._finished(row, found, layout)
+                if found := shape.from_row(row := self._row(record, use)):
+                    return self._finished(row, found, use)
             return None
         except RecursionError:
             raise Rejected("too_deep") from None
 
-    def _row(self, record: Any, layout: _Layout) -> Row:
+    def _row(self, record: Any, use: _ColumnUse) -> Row:
         self.turns.tools, self.turns.names, self.turns.null_filled = [], [], False
         self.leftovers = []
         root, is_rendered = Node(record, self.leftovers), self._variables != set()
         return Row(
             root,
-            layout.places,
+            use.places,
             self._named,
             self.turns,
             self._cell_shapes,
             is_rendered,
-            layout.context,
+            use.context,
             self._columns.first_choice,
         )
 
-    def _finished(self, row: Row, found: list[Message], layout: _Layout) -> Conversation:
+    def _finished(self, row: Row, found: list[Message], use: _ColumnUse) -> Conversation:
         places = row.places
         if "media" in places and row.peek("media"):
             raise Rejected("has_media", broken=False)
@@ -204,7 +204,7 @@ class ConversationReader:
             name for name in self.turns.names if name.leftovers is self.leftovers
         ]
         tools = self._tools(row) if "tools" in places or self.turns.tools else None
-        given = {key: row.root.at(key).parsed().value for key in layout.passed}
+        given = {key: row.root.at(key).parsed().value for key in use.passed}
         variables = {key: value for key, value in given.items() if value not in (None, "", [], {})}
         variables |= (self._template_variables(row) if "variables" in places else None) or {}
         return Conversation(found, tools, variables or None)
@@ -228,7 +228,7 @@ class ConversationReader:
         known = [key for key in given.open() if self._variables is None or key in self._variables]
         return {key: value for key in known if (value := given.at(key).value) is not None} or None
 
-    def _layout(self, record: dict[Any, Any]) -> _Layout:
+    def _column_use(self, record: dict[Any, Any]) -> _ColumnUse:
         found = {part: find_column(record, name) for part, name in self._names.items()}
         if "prompt" in found or "response" in found:
             found.setdefault("messages", ())
@@ -268,16 +268,16 @@ class ConversationReader:
         elif places.keys() - {"context"} == {"prompt", "response"}:
             plain = ("prompt", "response", "context")[: len(places)]
         flat = all(len(path) == 1 for path in places.values()) and not context and not passed
-        if len(self._layouts) > 1000:
-            self._layouts.clear()
+        if len(self._uses) > 1000:
+            self._uses.clear()
         user = find_column(record, "user")
         is_guess = places.get("prompt") == user and "prompt" not in self._named
         has_rival = "context" in places or find_column(record, "request")
         doubtful = user[0] if is_guess and has_rival and "messages" not in places else None
         columns = tuple(places[part][0] for part in plain if flat)
-        layout = _Layout(places, shapes, columns, doubtful, tuple(context), passed)
-        self._layouts[tuple(record)] = layout
-        return layout
+        use = _ColumnUse(places, shapes, columns, doubtful, tuple(context), passed)
+        self._uses[tuple(record)] = use
+        return use
 
 
 def _paired(record: dict[Any, Any]) -> dict[str, Path]:

@@ -2,9 +2,9 @@
 
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
+from shardmill.tokenizing.chat.shapes.content import text_of
 from shardmill.tokenizing.chat.shapes.lists import is_pair
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded_keys
-from shardmill.tokenizing.chat.shapes.parts import text_of
 from shardmill.tokenizing.chat.shapes.turns import SPEAKERS, TurnReader
 
 _SIDES = {

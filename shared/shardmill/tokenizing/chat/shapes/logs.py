@@ -2,8 +2,8 @@
 
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
+from shardmill.tokenizing.chat.shapes.content import text_of
 from shardmill.tokenizing.chat.shapes.nodes import Node
-from shardmill.tokenizing.chat.shapes.parts import text_of
 from shardmill.tokenizing.chat.shapes.turns import TurnReader
 
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")

@@ -6,11 +6,11 @@ from shardmill.base.errors import Rejected
 from shardmill.base.patterns import lazy_pattern
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import markers, transcripts
+from shardmill.tokenizing.chat.shapes.content import passages_of, text_of
 from shardmill.tokenizing.chat.shapes.context import context_columns, with_context
 from shardmill.tokenizing.chat.shapes.exchanges import from_pairs
 from shardmill.tokenizing.chat.shapes.lists import is_pair
 from shardmill.tokenizing.chat.shapes.nodes import Node, folded, parsed
-from shardmill.tokenizing.chat.shapes.parts import passages_of, text_of
 from shardmill.tokenizing.chat.shapes.row import Row
 from shardmill.tokenizing.chat.shapes.turns import untrained
 

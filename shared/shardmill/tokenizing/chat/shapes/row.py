@@ -7,8 +7,8 @@ from typing import Any
 from shardmill.base.errors import Rejected
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes import logs
+from shardmill.tokenizing.chat.shapes.content import are_passages, as_json, content_of, is_data
 from shardmill.tokenizing.chat.shapes.nodes import NOTHING, Node, folded, parsed
-from shardmill.tokenizing.chat.shapes.parts import are_passages, as_json, content_of, is_data
 from shardmill.tokenizing.chat.shapes.turns import TurnReader, spoken
 
 Path = tuple[Any, ...]  # a column, then keys within it

@@ -6,8 +6,7 @@ from shardmill.base.errors import Rejected
 from shardmill.recipe.source import Columns
 from shardmill.tokenizing.chat.conversation import Message
 from shardmill.tokenizing.chat.shapes.calls import NAME_KEYS, call_of, calls_of
-from shardmill.tokenizing.chat.shapes.nodes import Node, folded, folded_keys, truth
-from shardmill.tokenizing.chat.shapes.parts import (
+from shardmill.tokenizing.chat.shapes.content import (
     ITEMS,
     REASONING_KEYS,
     Content,
@@ -16,6 +15,7 @@ from shardmill.tokenizing.chat.shapes.parts import (
     reasoning_of,
     result_text,
 )
+from shardmill.tokenizing.chat.shapes.nodes import Node, folded, folded_keys, truth
 
 _CALL = "call"  # ShareGPT gives a tool call a speaker of its own
 SPEAKERS = {
