@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.conformance_cases import templates
-from benchmarks.harness import debian_files, empty_folder, hardware, peers_python, timed, tokenizer_folder
+from benchmarks.harness import (
+    debian_files,
+    empty_folder,
+    hardware,
+    peers_python,
+    sized,
+    timed,
+    tokenizer_folder,
+)
 from shardmill.lanes.piece import collector_paused
 from shardmill.recipe.lane import Tokenizing
 from shardmill.recipe.source import Columns
@@ -25,7 +33,7 @@ from shardmill.tokenizing.chat.shapes import ConversationReader
 from shardmill.tokenizing.files import find_tokenizer
 from shardmill.tokenizing.hugging_face import HuggingFaceTokenizer
 
-CONVERSATIONS, RUNS = 2500, 3
+CONVERSATIONS, RUNS = sized(2500, 30), sized(3, 1)
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content + '<|im_end|>' }}{% endgeneration %}"

@@ -10,12 +10,12 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from shardmill.base.patterns import lazy_pattern
+from shardmill.lanes.judgements import judgement_kind
 from shardmill.lanes.records import value_at
-from shardmill.lanes.verdicts import verdict_kind
 from shardmill.tokenizing.chat.shapes.nodes import parsed
 
 Meaning = Literal[
-    "mark", "metadata", "verdict", "heading", "grounding", "asking", "content", "commentary", "prompt", "reply",
+    "mark", "metadata", "judgement", "heading", "grounding", "asking", "content", "commentary", "prompt", "reply",
     "setting", "avoided",
 ]  # fmt: skip
 _BY_LAST_WORD: dict[Meaning, str] = {
@@ -71,8 +71,8 @@ def meanings(name: str) -> frozenset[Meaning]:
     }
     if "mark" in found or words in (["cache", "control"], ["response", "metadata"]):
         return frozenset(["mark"])
-    if verdict_kind(name) in ("label", "good", "unclear"):
-        return frozenset(found - {"metadata", "content"} | {"verdict"})
+    if judgement_kind(name) in ("label", "good", "unclear"):
+        return frozenset(found - {"metadata", "content"} | {"judgement"})
     if "metadata" in found or words[0] in ("score", "num", "n", "is", "has"):
         return frozenset(found - {"content"} | {"metadata"})
     return frozenset(found)
@@ -173,7 +173,7 @@ class FirstRecords:
     def sides(self, prompt: str | None = None) -> tuple[str | None, list[str]]:
         """The likely prompt, and the likely responses. By their names, or else by their order."""
         meant = {column: meanings(column) for column in self.usable if self.texts(column)}
-        texts = [column for column in meant if not meant[column] & {"mark", "verdict"}]
+        texts = [column for column in meant if not meant[column] & {"mark", "judgement"}]
         prose = [c for c in texts if self.has_prose(c) and not meant[c] & {"setting", "heading"}]
         # Beside a `question`, a `query` is what answers it.
         asking = [column for column in texts if "prompt" in meant[column]]

@@ -16,10 +16,10 @@ from shardmill.base.store import Store
 from shardmill.lanes.columns import FirstRecords, mostly
 from shardmill.lanes.entries import reader_for, renders_turns
 from shardmill.lanes.job import Job
+from shardmill.lanes.judgements import split_of_record
 from shardmill.lanes.questions import as_columns
 from shardmill.lanes.records import ABSENT, covers_absence, selector, value_at
 from shardmill.lanes.text_column import ask, quoted, text_column, unreadable
-from shardmill.lanes.verdicts import split_of_record
 from shardmill.recipe.source import Reading
 from shardmill.sources.files import InputFile
 from shardmill.sources.passages import Passage

@@ -10,9 +10,9 @@ from shardmill.base.errors import Rejected
 from shardmill.base.patterns import lazy_pattern
 from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.job import Job
+from shardmill.lanes.judgements import refuse_if_marked
 from shardmill.lanes.records import Entry, text_of, value_at
 from shardmill.lanes.unread import UnreadCounter, is_name
-from shardmill.lanes.verdicts import refuse_if_marked
 from shardmill.tokenizing import load_tokenizer
 from shardmill.tokenizing.chat.conversation import THINK, Conversation, Message, for_training
 from shardmill.tokenizing.chat.shapes import ConversationReader

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from shardmill.base.display import counted, nearest
 from shardmill.base.errors import ShardmillError
 from shardmill.base.store import PieceAccount
+from shardmill.lanes.judgements import judgement_kind
 from shardmill.lanes.unread import Counts
-from shardmill.lanes.verdicts import verdict_kind
 from shardmill.recipe.lane import Tokenizing
 from shardmill.recipe.source import SourceSpec
 from shardmill.tokenizing.chat.shapes.nodes import folded
@@ -54,11 +54,11 @@ class SourceTotals:
         return Counter({(part[1] or part[2]).replace("_", " "): count for part, count in found if part})
 
     def doubtful(self, ignore: Iterable[str]) -> list[str]:
-        """The unread keys that need an answer: any unclear verdict, and what is often part of the prompt."""
+        """The unread keys that need an answer: any unclear judgement, and what is often part of the prompt."""
         return [
             path
             for path, (records, doubts) in sorted(self.unread.items())
-            if doubts and (_is_verdict(path) or 4 * doubts >= records) and not is_ignored(path, ignore)
+            if doubts and (_is_judgement(path) or 4 * doubts >= records) and not is_ignored(path, ignore)
         ]
 
 
@@ -123,9 +123,9 @@ def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended:
             ],
         )
     doubtful = [path for path in totals.doubtful(ignore) if folded(path) not in map(folded, lane.where)]
-    for path in filter(_is_verdict, doubtful):
-        yield _about_a_verdict(path, totals.unread[path][1])
-    if parts := [path for path in doubtful if not _is_verdict(path)]:
+    for path in filter(_is_judgement, doubtful):
+        yield _about_a_judgement(path, totals.unread[path][1])
+    if parts := [path for path in doubtful if not _is_judgement(path)]:
         named = ", ".join(
             f"`{path[:80]}` ({counted(totals.unread[path][0], 'record')})" for path in parts[:10]
         )
@@ -194,14 +194,14 @@ def _about_the_template(totals: SourceTotals, source: SourceSpec, lane: Tokenizi
         )
 
 
-def _about_a_verdict(path: str, count: int) -> Question:
+def _about_a_judgement(path: str, count: int) -> Question:
     keeps_all = _ignoring([path], "trains on all of them")
     if "." in path:
         return Question(
             f"in {counted(count, 'record')}, `{path}` may mark a turn as one to train less, or not at all.",
             [Answer(True, "transform: MODULE:FUNCTION", "can give such a reply `weight: 0`"), keeps_all],
         )
-    condition = "{min: 0.5}" if verdict_kind(path) == "reward" else "1"
+    condition = "{min: 0.5}" if judgement_kind(path) == "reward" else "1"
     return Question(
         f"in {counted(count, 'record')}, `{path}` may mark a reply to avoid, or be only a class or a score.",
         [
@@ -216,8 +216,8 @@ def _about_a_verdict(path: str, count: int) -> Question:
     )
 
 
-def _is_verdict(path: str) -> bool:
-    return verdict_kind(path.rpartition(".")[2]) is not None
+def _is_judgement(path: str) -> bool:
+    return judgement_kind(path.rpartition(".")[2]) is not None
 
 
 def _ignoring(names: list[str], effect: str) -> Answer:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill.base.errors import Rejected
 from shardmill.lanes.job import Job
-from shardmill.lanes.verdicts import split_of_record
+from shardmill.lanes.judgements import split_of_record
 from shardmill.recipe.functions import FAULTS
 from shardmill.recipe.lane import Condition, Scalar
 from shardmill.sources.splits import split_named

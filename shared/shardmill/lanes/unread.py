@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shardmill.base.display import counted, listed
 from shardmill.lanes.columns import NOT_TEXT, is_prose, meanings
-from shardmill.lanes.verdicts import verdict, verdict_kind
+from shardmill.lanes.judgements import judgement, judgement_kind
 from shardmill.tokenizing.chat.conversation import Conversation
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded
 from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS
@@ -62,8 +62,8 @@ class UnreadCounter:
 
     def _is_doubtful(self, path: str, value: Any, in_turn: bool, read: Conversation, is_pair: bool) -> bool:
         name = path.rpartition(".")[2]
-        if kind := verdict_kind(name):
-            said = verdict(kind, value, read.messages[-1]["content"])
+        if kind := judgement_kind(name):
+            said = judgement(kind, value, read.messages[-1]["content"])
             # A tool's turn may report a failure, from which the next reply recovers.
             on_turn = in_turn and kind != "finish" and "success" not in name and "valid" not in name
             return (
@@ -83,7 +83,7 @@ class UnreadCounter:
 @lru_cache(4096)
 def _is_idle(name: str) -> bool:
     """Whether no value of such a column raises a question."""
-    return "." not in name and name not in _CITED and not verdict_kind(name) and not _role_of(name)
+    return "." not in name and name not in _CITED and not judgement_kind(name) and not _role_of(name)
 
 
 @lru_cache(4096)

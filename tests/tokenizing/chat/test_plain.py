@@ -32,6 +32,7 @@ PROVABLE = [
 # Each of these writes some text otherwise than it writes a word.
 UNPROVABLE = [
     "{{ c[:40] }}",
+    "{{ c" + " + ''" * 110 + " }}",  # but for this one, which is only too deep to be traced
     "{{ c | lower }}",
     "{{ c.lower() }}",
     "{% filter lower %}{{ c }}{% endfilter %}",

@@ -208,9 +208,19 @@ def init(project, shardmill):
     return run
 
 
-@pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
-@pytest.mark.parametrize("form", BUILT)
+def is_nested(record):
+    return any(isinstance(cell, list | dict) for cell in record.values())
+
+
+# Parquet changes only what is nested.
+@pytest.mark.parametrize(
+    ("form", "suffix"),
+    [
+        (form, suffix)
+        for form, (record, *_) in BUILT.items()
+        for suffix in ("jsonl", "csv", *["parquet"] * is_nested(record))
+    ],
+)
 def test_a_form_trains_the_same_text_from_any_file(init, form, suffix):
     record, text, unread = BUILT[form]
     built, notes = init(record, suffix)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import jinja2
 from jinja2 import Undefined, nodes
 from jinja2.runtime import Context, Macro
 from jinja2.utils import Namespace
@@ -67,14 +68,21 @@ class Tracer(Sandbox):
         for name, function in self.tests.items():
             self.tests[name] = self._judging(name, function)
         self.filters |= {"_judged": self._judged, "_unjudged_length": len}
-        tree = self.parse(template.source)
-        self._escapes_html = tree.find(nodes.EvalContextModifier) is not None
-        self._template = self.from_string(_JudgeOperands().visit(tree).set_environment(self).set_lineno(1))
+        self._template = self._compiled(template.source)
+
+    def _compiled(self, source: str) -> jinja2.Template | None:
+        tree = self.parse(source)
+        if tree.find(nodes.EvalContextModifier):  # `autoescape`
+            return None
+        try:
+            return self.from_string(_JudgeOperands().visit(tree).set_environment(self).set_lineno(1))
+        except (SyntaxError, RecursionError):  # a judged expression is nested twice as deep
+            return None
 
     def trace(self, messages: list[Message]) -> tuple[str, Conditions]:
         """It has no budget of work, so the template itself must have rendered these messages first."""
         self._conditions = Conditions()
-        if self._escapes_html:
+        if self._template is None:
             raise Unproven
         given = {"messages": messages, "tools": None, "add_generation_prompt": False}
         try:

@@ -1,4 +1,4 @@
-"""Columns that say whether a record is one to train on: its split, and verdicts on its reply.
+"""Columns that say whether a record is one to train on: its split, and judgements on its reply.
 
 A column that the lane's `where` reads is judged by that alone.
 """
@@ -43,7 +43,7 @@ _KINDS: dict[Kind, str] = {
     "cut": r"(is_|was_)?(truncated|cut_off)",
     "label": r"label|kto_tag",
     "reward": r"(final_|outcome_)?reward",
-    # A harmful prompt may have a good reply, so `prompt_is_safe` is no verdict.
+    # A harmful prompt may have a good reply, so `prompt_is_safe` is no judgement.
     "good": r"(?!(prompt|question|input|user|query|num|n)_)(\w+_)?(correct|correctness|safe|passed|success"
     r"|successful|valid)|(is_)?(chosen|preferred|good)",
     "flag": "|".join(key for key, trains in LOSS_FLAGS.items() if trains),
@@ -57,19 +57,19 @@ _CUT_OFF = lazy_pattern(
 )
 _AGAINST = lazy_pattern(r"bad|rejected|undesirable|incorrect|wrong|thumbs?[ _-]?down|disliked?|👎")
 _MAY_BE_A_CLASS = lazy_pattern(r"unsafe|invalid|fail(ed|ure)?")
-Verdict = Literal["label_false", "marked_bad", "cut_off", "unclear"]
+Judgement = Literal["label_false", "marked_bad", "cut_off", "unclear"]
 
 
 @lru_cache(4096)
-def verdict_kind(name: Any) -> Kind | None:
+def judgement_kind(name: Any) -> Kind | None:
     plain = folded(re.sub(r"(?<=[a-z])(?=[A-Z])| ", "_", str(name).strip()))
     return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, plain)), None)
 
 
-def verdict(kind: Kind, value: Any, reply: str) -> Verdict | None:
+def judgement(kind: Kind, value: Any, reply: str) -> Judgement | None:
     """What a column says against a reply. It is "unclear" if it may as well be a class or a score."""
     if isinstance(value := parsed(value), list):  # one for each step or reply
-        return "unclear" if any(verdict(kind, each, "") for each in value if each != []) else None
+        return "unclear" if any(judgement(kind, each, "") for each in value if each != []) else None
     word, number = folded(value), _number(value)
     if kind == "finish":
         return "cut_off" if _CUT_OFF.fullmatch(word) else None
@@ -110,17 +110,19 @@ def _number(value: Any) -> float | None:
 def refuse_if_marked(
     leftovers: Leftovers, reply: str, filtered: Collection[str], needs_end: bool, depth: int = 1
 ) -> None:
-    """`needs_end` is whether the reply's end is trained. A verdict on one turn is none on the conversation."""
+    """`needs_end` is whether the reply's end is trained. A judgement on one turn is none on the conversation."""
     for prefix, left, in_turn in leftovers:
         for key, value in left.items():
             if type(value) is dict:
                 if depth and not in_turn:
                     refuse_if_marked([(f"{prefix}{key}.", value, False)], reply, filtered, needs_end, 0)
             elif (
-                (kind := verdict_kind(key)) and value is not None and folded(f"{prefix}{key}") not in filtered
+                (kind := judgement_kind(key))
+                and value is not None
+                and folded(f"{prefix}{key}") not in filtered
             ):
                 # Inside other metadata, a `label` or a `rating` may be about anything.
                 applies = kind == "finish" or not (in_turn or (prefix and kind in ("label", "opinion")))
-                said = verdict(kind, value, reply) if applies else None
+                said = judgement(kind, value, reply) if applies else None
                 if said and said != "unclear" and (needs_end or said != "cut_off"):
                     raise Rejected(said, broken=False)
