@@ -23,7 +23,7 @@ PARTS = 5
 RECIPE = f"""\
 name: bench
 tokenizer: sp.model
-sources: {{text: {{path: corpus.txt, piece_bytes: 262144}}}}
+sources: {{text: {{path: corpus.txt, format: text, piece_bytes: 262144}}}}
 lanes: {{text: {{clean: "khmer_assets.segmenter:clean"}}}}
 sets: {{main: {{layout: rows, lanes: [text], seq_len: {WIDTH}}}}}
 """

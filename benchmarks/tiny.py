@@ -22,12 +22,16 @@ COMMANDS = [
     "khmer",
     "masks",
     "scale 2",
-    "packing --rows 300",
+    "packing --rows 1500",
     "trillion 5e8",
     "conformance qwen3",
     "streaming --megabytes 8",
     "exports",
-    *(f"{module.__name__.rpartition('.')[2]} {part}" for module in (speed, crawl, clean_data) for part in module.PARTS),
+    *(
+        f"{module.__name__.rpartition('.')[2]} {part}"
+        for module in (speed, crawl, clean_data)
+        for part in module.PARTS
+    ),
     "reader --tokens 1000000",
 ]
 

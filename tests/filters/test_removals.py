@@ -111,3 +111,14 @@ def test_near_copies_stay_out_earlier_or_later_and_after_the_record_is_deleted(p
     project.jsonl("s.jsonl", records[:2] + records[3:])
     assert dropped(project.build()) == {"near_copy_of_removed": 2}
     assert project.documents("s") == [page(2), page(3)]
+
+
+def test_a_near_copy_of_a_removed_record_is_known_even_if_a_filter_drops_it(project, shardmill):
+    lane = {"filters": [{"length": {"max_words": 120}}], "dedup": "near"}
+    records = [page(1), page(1) + " And so on and so on.", page(2)]
+    assert [len(record.split()) for record in records] == [120, 126, 120]
+    project.recipe({"s": project.jsonl("s.jsonl", records)}, lanes={"s": lane})
+    assert dropped(project.build()) == {"length_max_words": 1}
+    shardmill("remove", "recipe.yaml", "s.jsonl:1")
+    outcome = project.build()
+    assert (dropped(outcome), outcome.tokenized) == ({"removed": 1, "near_copy_of_removed": 1}, 0)

@@ -17,6 +17,7 @@ from shardmill.base.documents import bounds_of
 from shardmill.base.store import Store
 from shardmill.filters.derived import Derived
 from shardmill.filters.duplicates import is_in
+from shardmill.filters.minhash import HASHES, ID_BITS, MULTIPLIERS, candidates, jaccard, sketch
 
 # The number changes with the way in which texts are sketched or compared.
 SKETCHES, SHINGLES = "sketches-1", "shingles-1"
@@ -42,8 +43,6 @@ _DOCUMENT = np.dtype(
 
 
 def store_sketches(piece: str, texts: Sequence[str], store: Store) -> None:
-    from shardmill.filters.minhash import sketch
-
     sketches, shingles = sketch(texts)
     Derived(store, piece, SHINGLES).write(shingles)
     Derived(store, piece, SKETCHES).write(sketches)
@@ -134,8 +133,6 @@ class NearIndex:
         return matches
 
     def _load(self, number: int, indexes: np.ndarray) -> _Run:
-        from shardmill.filters.minhash import ID_BITS, MULTIPLIERS
-
         sketches = Derived(self._store, self._pieces[number].piece, SKETCHES).read()[0]
         indexes = indexes[sketches["count"][indexes] > 0]  # a text with no word is like no other
         chosen, documents = sketches[indexes], np.zeros(len(indexes), _DOCUMENT)
@@ -151,8 +148,6 @@ class NearIndex:
 
     def _candidates(self, own: _Run, among_themselves: bool) -> tuple[np.ndarray, np.ndarray]:
         """Places in `own`, ascending, each with an earlier document that may be its twin: the likeliest first."""
-        from shardmill.filters.minhash import HASHES, ID_BITS, candidates
-
         room, buffer = np.full(own.entries.shape, PER_BAND), np.empty(own.entries.size * PER_BAND, np.uint64)
         # A bit differs in half of the hashes that do. The margin is three standard deviations.
         expected = HASHES * (1 - self._threshold) / 2
@@ -173,8 +168,6 @@ class NearIndex:
         return places[order], twins[order]
 
     def _verify(self, documents: np.ndarray, places: np.ndarray, twins: np.ndarray) -> np.ndarray:
-        from shardmill.filters.minhash import jaccard
-
         fields = ["piece", "index", "start", "count", "checksum"]
         most = int(documents["count"].max(initial=0)) + int(twins["count"].max(initial=0))
         slots, firsts = np.empty(4 * most, np.int64), np.flatnonzero(np.diff(places, prepend=-1))
@@ -201,8 +194,6 @@ class NearIndex:
         return np.frombuffer(data, np.uint32, len(data) // 4)
 
     def _insert(self, run: _Run) -> None:
-        from shardmill.filters.minhash import ID_BITS
-
         runs, size = [run], len(run.documents)
         while self._runs and len(self._runs[-1].documents) <= min(2 * size, (1 << ID_BITS) - size):
             runs.insert(0, self._runs.pop())
@@ -236,8 +227,6 @@ class NearIndex:
 
 
 def _without(run: _Run, dropped: np.ndarray) -> _Run:
-    from shardmill.filters.minhash import ID_BITS
-
     if not dropped.any():
         return run
     places = (run.entries & np.uint64((1 << ID_BITS) - 1)).astype(np.intp)

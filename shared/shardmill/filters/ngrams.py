@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from shardmill.base.documents import bounds_of
+from shardmill.filters.ngram_kernels import index_runs, search
 from shardmill.filters.runs import Runs, Words
 from shardmill.filters.scripts import fold_table
 
@@ -62,8 +63,6 @@ def hash_runs(
     letters: np.ndarray, starts: np.ndarray, lengths: np.ndarray, window: int, bits: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each run's head and hash. Marks them, and all windows of `letters`, in `bits`."""
-    from shardmill.filters.ngram_kernels import index_runs
-
     heads, hashes = np.empty((2, len(starts)), np.uint64)
     index_runs(_words_at(_padded(letters)), starts, lengths, window, _shift(bits), (bits, heads, hashes))
     return heads, hashes
@@ -205,24 +204,15 @@ class NgramIndex:
 
     def matches(self, ids: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The indexes of the token spans that hold a run."""
-        from shardmill.filters.ngram_kernels import search
-
         # Untouched pages cost nothing, so there is room for the longest token at every position.
         letters = np.empty(
             int((stops - starts).max(initial=0)) * int(self.alphabet.sizes.max()) + 16, np.uint8
         )
-        found, ids = np.zeros(len(starts), bool), np.require(ids, np.uint32, ["C", "A", "W"])
+        found, ids = np.zeros(len(starts), bool), np.require(ids, np.uint32, ["C", "A"])
         room = letters, _words_at(letters), np.empty(len(letters) // self.short.stride, np.uint64), found
-        search(ids, np.column_stack([starts, stops]), self._tokens, room, fold_table(), self._tables)
+        tables = tuple((*table, _shift(table.bits)) for table in (self.long, self.short))
+        search(ids, np.column_stack([starts, stops]), self._tokens, room, fold_table(), tables)
         return np.flatnonzero(found)
-
-    @cached_property
-    def _tables(self) -> tuple[tuple[Any, ...], ...]:
-        """Read-only, as those from a file are, so that the search is compiled once."""
-        tables = self.long, self.short
-        for table in tables:
-            table.bits.flags.writeable = table.entries.flags.writeable = False
-        return tuple((*table, _shift(table.bits)) for table in tables)
 
     @cached_property
     def _tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -20,11 +20,11 @@ from shardmill.filters.derived import Derived
 from shardmill.filters.near import SHINGLES, SKETCHES, store_sketches
 from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.detection import detect
+from shardmill.lanes.duplicates import is_sketched
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, SHARED_DIGITS, Job
 from shardmill.lanes.records import Entry
 from shardmill.lanes.sampling import RecordSample
-from shardmill.recipe.filters import near_threshold
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.source import Reading
 from shardmill.sources.domains import url_filters
@@ -262,7 +262,7 @@ def jobs_of(lane: str, inputs: Inputs, split_at: int | None = None) -> dict[str,
         filters = Chain.of(spec, own, inputs.filter_files)
     except ShardmillError as error:
         raise ShardmillError(f"Lane `{lane}`: {error}") from None
-    sketched, hashed = _is_sketched(lane, inputs.recipe), bool(inputs.removals)
+    sketched, hashed = is_sketched(lane, inputs.recipe), bool(inputs.removals)
     for name in inputs.recipe.sources_of(lane):
         source, files = inputs.recipe.sources[name], [extent.file for extent in inputs.extents[name]]
         if files:
@@ -292,23 +292,3 @@ def redacted_in(source: str, recipe: Recipe) -> list[str]:
     """What any lane redacts in the source. Whatever shows or copies its records redacts that too."""
     lanes = (lane for lane in recipe.used_lanes if source in recipe.sources_of(lane))
     return sorted({kind for lane in lanes for kind in recipe.lanes[lane].redact})
-
-
-def _is_sketched(lane: str, recipe: Recipe) -> bool:
-    """Where a set or one of its lanes drops near-duplicates, all its lanes are compared with its validation."""
-    sets = {name: set(map(recipe.target, spec.weights)) for name, spec in recipe.sets.items()}
-    lanes = {each for name, own in sets.items() if set_threshold(recipe, name) for each in own}
-    # A set with a link is served by the set that it leads to, which then meets its validation documents.
-    linking = [
-        sets[name]
-        for name, spec in recipe.sets.items()
-        if any(recipe.lanes[each].link for each in spec.weights)
-    ]
-    return lane in lanes.union(*(own for own in linking if own & lanes))
-
-
-def set_threshold(recipe: Recipe, name: str) -> float | None:
-    """The set's own, or else the lowest of its lanes'."""
-    spec = recipe.sets[name]
-    lanes = (near_threshold(recipe.lanes[recipe.target(lane)].dedup) for lane in spec.weights)
-    return near_threshold(spec.dedup) or min(filter(None, lanes), default=None)

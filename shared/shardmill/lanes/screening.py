@@ -11,100 +11,45 @@ from functools import partial
 import numpy as np
 
 from shardmill.base.digests import digest
-from shardmill.base.documents import with_other_parts
 from shardmill.base.errors import ShardmillError
-from shardmill.base.store import PieceAccount, Store
+from shardmill.base.store import PieceAccount
 from shardmill.filters.chain import BuiltIn, Chain, Rule, Verdicts
 from shardmill.filters.derived import Derived
-from shardmill.filters.duplicates import SeenHashes, is_in
-from shardmill.filters.near import SKETCHES, NearIndex, Signatures
+from shardmill.filters.duplicates import is_in
+from shardmill.filters.near import SKETCHES
+from shardmill.lanes.duplicates import (
+    NEAR_REMOVED,
+    REMOVED,
+    Duplicates,
+    removed_in,
+    removed_signatures,
+    whole_records,
+)
 from shardmill.lanes.funnel import EXAMPLES_PER_REASON, DroppedExample, Funnel, Histogram
 from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, Job
 from shardmill.lanes.parts import LanePiece, detail_of
-from shardmill.lanes.piece import redacted_in, set_threshold
+from shardmill.lanes.piece import redacted_in
 from shardmill.lanes.scores import Scored, histogram_of
-from shardmill.recipe.filters import near_threshold
 from shardmill.sources.files import LocalFile
 
-REMOVED, NEAR_REMOVED = "removed", "near_copy_of_removed"
-NEAR, NEAR_VALIDATION = "near_duplicate", "validation_near_copy"
 JUDGED_ENOUGH = 100_000  # documents, to tell before a lane's end that its filters do not fit it
-
-
-class NearDuplicates:
-    def __init__(self, threshold: float, store: Store) -> None:
-        self._threshold, self._index = threshold, NearIndex(threshold, store)
-        self._parts: list[LanePiece] = []
-        self._validation = 0  # how many of the first parts stand for validation documents
-
-    def add_validation(self, part: LanePiece, indexes: np.ndarray) -> None:
-        self._index.add(part.key, indexes)
-        self._parts.append(part)
-        self._validation += 1
-
-    def apply(self, part: LanePiece, remember: bool = True) -> None:
-        if part.continuous:  # a gap in a book would be worse than a repeat
-            return
-        # A removed document keeps its place in the index, since its line of the list may have no signature.
-        indexes, removed = part.kept()[0], _removed(part)
-        indexes = np.union1d(indexes, removed) if len(removed) else indexes
-        matches = self._index.match(part.key, indexes, remember)
-        self._parts += [part] * remember
-        if not len(matches):
-            return
-        matches = matches[~np.isin(matches["document"], removed)]
-        reasons = np.where(matches["piece"] < self._validation, NEAR_VALIDATION, NEAR)
-        for number in np.unique(matches["piece"]).tolist():
-            if len(gone := _removed(self._parts[number])):
-                reasons[(matches["piece"] == number) & np.isin(matches["twin"], gone)] = NEAR_REMOVED
-        for reason in np.unique(reasons).tolist():
-            documents = _whole_records(part, matches["document"][reasons == reason])
-            part.drop(documents, reason, partial(self._causes, part, matches[reasons == reason]))
-
-    def _causes(self, part: LanePiece, matches: np.ndarray) -> np.ndarray:
-        causes = part.blank_causes(matches["document"])
-        causes["value"], causes["limit"] = matches["similarity"], self._threshold
-        for number in np.unique(matches["piece"]).tolist():
-            other, own = self._parts[number], matches["piece"] == number
-            causes["twin"][own, :2] = other.file, other.piece
-            causes["twin"][own, 2] = other.table["row"][matches["twin"][own]]
-        return causes
-
-
-def _whole_records(part: LanePiece, indexes: np.ndarray) -> np.ndarray:
-    """A conversation may be several documents, and a rule that drops one drops them all."""
-    return part.still_in(with_other_parts(part.table["row"], indexes)) if len(indexes) else indexes
-
-
-def _removed(part: LanePiece) -> np.ndarray:
-    return part.drops[0].indexes if part.drops and part.drops[0].reason == REMOVED else part.removed[:0]
 
 
 def _removed_tokens(part: LanePiece) -> list[tuple[int, int]]:
     """Of records that are one document. Other conversations may open with the same part."""
-    if not len(indexes := _removed(part)):
+    if not len(indexes := removed_in(part)):
         return []
     _, firsts, counts = np.unique(part.table["row"][indexes], return_index=True, return_counts=True)
     table = part.table[indexes[firsts[counts == 1]]]
     return table[table["length"] > 0][["length", "hash"]].tolist()
 
 
-def removed_signatures(lane: str, inputs: Inputs) -> Signatures | None:
-    """Near-copies go with a removed record if a set that holds the lane has `dedup: near`."""
-    recipe, signatures = inputs.recipe, inputs.removals.hashes.signatures
-    sets = (name for name, spec in recipe.sets.items() if lane in map(recipe.target, spec.weights))
-    threshold = min(filter(None, (set_threshold(recipe, name) for name in sets)), default=None)
-    return Signatures(signatures, threshold) if signatures and threshold else None
-
-
 class Screening:
     def __init__(self, lane: str, filters: Chain, matchers: Sequence[HeldOutMatcher], inputs: Inputs) -> None:
         self._lane, self._filters, self._matchers, self._inputs = lane, filters, matchers, inputs
-        dedup, removals = inputs.recipe.lanes[lane].dedup, inputs.removals.hashes
-        self._seen = SeenHashes() if dedup != "none" else None
-        self._near = NearDuplicates(threshold, inputs.store) if (threshold := near_threshold(dedup)) else None
+        self._duplicates, removals = Duplicates.in_lane(lane, inputs), inputs.removals.hashes
         self._listed = np.array(
             sorted({*removals.contents, *(value for _, value in removals.tokens)}), np.uint64
         )
@@ -123,23 +68,20 @@ class Screening:
             hashes = Derived(part.store, part.key, HASHES).read()[0]
             columns = [part.table["hash"], *(hashes[name] for name in hashes.dtype.names or ())]
             listed = np.any([is_in(column, self._listed) for column in columns], 0)
-            part.drop(_whole_records(part, np.flatnonzero(listed)), REMOVED)
+            part.drop(whole_records(part, np.flatnonzero(listed)), REMOVED)
         if self._signatures:
             copies = self._signatures.near_copies(Derived(part.store, part.key, SKETCHES).read()[0])
-            part.drop(_whole_records(part, copies), NEAR_REMOVED)
+            part.drop(whole_records(part, copies), NEAR_REMOVED)
         if self._filters.steps:
             self._filter(part)
         for matcher in self._matchers:
             if found := matcher.matches(part.key, part.store):
-                matching, reason = _whole_records(part, np.array(found)), f"held_out_{matcher.name}"
+                matching, reason = whole_records(part, np.array(found)), f"held_out_{matcher.name}"
                 if matcher.drops:
                     part.drop(matching, reason)
                 else:
                     part.account.flagged[reason] += len(matching)
-        if self._seen:
-            part.drop_duplicates(self._seen)
-        if self._near:
-            self._near.apply(part)
+        self._duplicates.apply(part)
 
     def report(self, dropped: Mapping[str, int]) -> None:
         if cause := self._filters.misjudged(self._judged, self._unspaced, dropped):
