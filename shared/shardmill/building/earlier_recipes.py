@@ -26,9 +26,9 @@ def recipes_to_compare(
     folder: Path, history: History, recipe: Recipe, workspace: Path
 ) -> tuple[ResolvedRecipe, ResolvedRecipe]:
     """The fullest record of the release's recipe, and the present one in the same form."""
-    origin = history.kept.get(release_digest(folder))
-    if origin and origin.recipe is not None:
-        return ResolvedRecipe(keys=origin.recipe), ResolvedRecipe.of(recipe, workspace)
+    built_from = history.kept.get(release_digest(folder))
+    if built_from and built_from.recipe is not None:
+        return ResolvedRecipe(keys=built_from.recipe), ResolvedRecipe.of(recipe, workspace)
     if built := ResolvedRecipe.in_release(folder):
         return built, ResolvedRecipe.of(recipe)
     return as_index_shows(Index.read(folder / INDEX_FILE), recipe)
@@ -36,8 +36,8 @@ def recipes_to_compare(
 
 def is_recipe_recorded(folder: Path, history: History) -> bool:
     """If not, only the edits that would show in the index can be told."""
-    origin = history.kept.get(release_digest(folder))
-    return bool(origin and origin.recipe is not None) or (folder / RECIPE_FILE).exists()
+    built_from = history.kept.get(release_digest(folder))
+    return bool(built_from and built_from.recipe is not None) or (folder / RECIPE_FILE).exists()
 
 
 def edits_text(edits: list[Setting]) -> str:

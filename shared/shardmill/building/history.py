@@ -10,7 +10,7 @@ from shardmill.base.lock import LOCK_FILE
 from shardmill.base.models import NewerFormat
 from shardmill.building.context import BuildContext, Workspace
 from shardmill.building.earlier_recipes import edits_since, edits_text, recipes_to_compare
-from shardmill.building.kept import History, Level, Origin, history_folder, keep, save, switch
+from shardmill.building.kept import Baseline, BuiltFrom, History, history_folder, keep, save, switch
 from shardmill.building.removal_list import removal_digests
 from shardmill.building.renames import LastRelease
 from shardmill.building.shrinking import ShrinkGate
@@ -52,14 +52,14 @@ def why_stale(recipe: Recipe, workspace: Workspace) -> str | None:
         return f"The recipe has changed since the release was built ({edits_text(edits)}). {advice} again."
     if not lacks_removed(release, history, Removals.read(recipe.folders)):
         return f"{REMOVED_FILE} has changed since the release was built, so it may hold removed records. Build again."
-    origin = history.kept.get(release_digest(release), Origin())
-    for name, level in origin.held_out.items():
-        if level.files and _has_more_texts(recipe, name, level, workspace):
+    built_from = history.kept.get(release_digest(release), BuiltFrom())
+    for name, baseline in built_from.held_out.items():
+        if baseline.files and _has_more_texts(recipe, name, baseline, workspace):
             return f"Held-out `{name}` has grown since the release was built, which may hold its texts. Build again."
     return None
 
 
-def _has_more_texts(recipe: Recipe, name: str, level: Level, workspace: Workspace) -> bool:
+def _has_more_texts(recipe: Recipe, name: str, baseline: Baseline, workspace: Workspace) -> bool:
     held = recipe.held_out.get(name)
     if held is None or not held.path or any("://" in path for path in held.path):
         return False
@@ -67,7 +67,7 @@ def _has_more_texts(recipe: Recipe, name: str, level: Level, workspace: Workspac
         files = list_source(name, held, recipe, workspace.store)
     except ShardmillError:  # a rollback is published without its inputs
         return False
-    return any(file.size > level.files.get(file.name, 0) for file in files)
+    return any(file.size > baseline.files.get(file.name, 0) for file in files)
 
 
 def lacks_removed(folder: Path, history: History, removals: Removals) -> bool:
@@ -98,7 +98,7 @@ class Refresh:
         self._removals = removal_digests(inputs.removals)
         self._new_removals = len(set(self._removals) - set(history.removed))
         self._recipes = ResolvedRecipe(keys={}), ResolvedRecipe(keys={})
-        self.last = Origin()
+        self.last = BuiltFrom()
         # Deleting the release starts afresh. One that is damaged goes by its kept copy.
         if (release / LOCK_FILE).exists() or (release / INDEX_FILE).exists():
             if history.digests:
@@ -119,7 +119,7 @@ class Refresh:
     def install(self, staged: Path, gate: ShrinkGate, changes: list[str]) -> None:
         """Makes `staged`, which has passed its checks, the release."""
         context, inputs, history = self._context, self._inputs, self._history
-        origin = Origin(
+        built_from = BuiltFrom(
             recipe=ResolvedRecipe.of(context.recipe, context.settings.workspace.folder).keys,
             engine=engine_sha256(),
             files=inputs.files_digest,
@@ -129,10 +129,12 @@ class Refresh:
         )
         digest = release_digest(staged)
         if history.entries and history.entries[0].digest == digest:
-            history = history.but(kept=history.kept | {digest: origin})
+            history = history.but(kept=history.kept | {digest: built_from})
         else:
-            why = self._why(changes, gate) or [self._other_cause(origin)]
-            history = history.with_entry(new_entry(staged, "build", why, context.release, history), origin)
+            why = self._why(changes, gate) or [self._other_cause(built_from)]
+            history = history.with_entry(
+                new_entry(staged, "build", why, context.release, history), built_from
+            )
         history = history.but(rejected=None, removed=self._removals)
         history = self._without_exposing(history, staged).trimmed(context.recipe.keep_releases)
         keep(staged, context.release)
@@ -144,17 +146,17 @@ class Refresh:
         why = [*(f"Recipe, {edit}." for edit in self.edits), *changes]
         why += [
             f"Held-out `{name}` changed."
-            for name, level in gate.held_out.items()
-            if (last := self.last.held_out.get(name)) and last.files and last.files != level.files
+            for name, baseline in gate.held_out.items()
+            if (last := self.last.held_out.get(name)) and last.files and last.files != baseline.files
         ]
         if self._new_removals:
             why.append(f"{REMOVED_FILE} has {self._new_removals:,} more.")
         return why + gate.accepted
 
-    def _other_cause(self, origin: Origin) -> str:
-        if origin.engine != self.last.engine:
+    def _other_cause(self, built_from: BuiltFrom) -> str:
+        if built_from.engine != self.last.engine:
             return "Another version of Shardmill."
-        if origin.rules != self.last.rules:
+        if built_from.rules != self.last.rules:
             return f"A function, a file that the recipe names, or {REMOVED_FILE} changed."
         return "The inputs changed."
 
@@ -212,12 +214,14 @@ def history_with_found(release: Path) -> History:
     if entry is None or not _is_whole(release):
         return history
     index = Index.read(release / INDEX_FILE)
-    origin = history.kept.get(entry.digest) or Origin(
-        lanes={name: Level() for each in index.sets.values() for name in each.lanes},
-        held_out={name: Level(counts={name: {"texts": held.texts}}) for name, held in index.held_out.items()},
+    built_from = history.kept.get(entry.digest) or BuiltFrom(
+        lanes={name: Baseline() for each in index.sets.values() for name in each.lanes},
+        held_out={
+            name: Baseline(counts={name: {"texts": held.texts}}) for name, held in index.held_out.items()
+        },
     )
     # Nothing is known of what this one holds, so the next build tests each kept release against the whole list.
-    history = history.with_entry(entry, origin).but(rejected=None, removed=())
+    history = history.with_entry(entry, built_from).but(rejected=None, removed=())
     keep(release, release)
     save(release, history)
     return history

@@ -36,7 +36,7 @@ def releases_with_history(workspace: Path) -> list[Path]:
     return sorted(path.with_name(path.name[1:].removesuffix(".history")) for path in folders)
 
 
-class Level(Model):
+class Baseline(Model):
     """How much a lane or a held-out text had, for the shrink gate."""
 
     counts: dict[str, dict[str, int]] = {}  # by source and measure
@@ -47,20 +47,20 @@ class Level(Model):
     files: dict[str, int] = {}  # a held-out text's, with their sizes
 
 
-class Origin(Model):
+class BuiltFrom(Model):
     """What a kept release was last built from. Empty for one that was found in its folder."""
 
     recipe: dict[str, Any] | None = None  # the local form of `ResolvedRecipe.keys`
     engine: str = ""
     files: str = ""  # `Inputs.files_digest`
     rules: str = ""  # `Inputs.rules_digest`
-    lanes: dict[str, Level] = {}
-    held_out: dict[str, Level] = {}
+    lanes: dict[str, Baseline] = {}
+    held_out: dict[str, Baseline] = {}
 
 
 class History(Stored):
     entries: tuple[Entry, ...] = ()  # newest first
-    kept: dict[str, Origin] = {}  # by digest
+    kept: dict[str, BuiltFrom] = {}  # by digest
     rejected: str | None = None  # the last release that was built, while a rollback stands in its place
     removed: tuple[str, ...] = ()  # digests of the removals that no kept release holds
 
@@ -86,12 +86,14 @@ class History(Stored):
         """Of the kept releases, the most recently used first."""
         return list(dict.fromkeys(entry.digest for entry in self.entries if entry.digest in self.kept))
 
-    def with_entry(self, entry: Entry, origin: Origin) -> Self:
+    def with_entry(self, entry: Entry, built_from: BuiltFrom) -> Self:
         entries = (entry, *self.entries)[:MOST_ENTRIES]
-        return self.but(entries=entries, kept=self.kept | {entry.digest: origin})
+        return self.but(entries=entries, kept=self.kept | {entry.digest: built_from})
 
     def only(self, digests: list[str]) -> Self:
-        return self.but(kept={digest: origin for digest, origin in self.kept.items() if digest in digests})
+        return self.but(
+            kept={digest: built_from for digest, built_from in self.kept.items() if digest in digests}
+        )
 
     def trimmed(self, count: int) -> Self:
         """A rollback can always be undone, so the release that it replaced stays."""

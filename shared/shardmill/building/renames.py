@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from shardmill.base.history import overlap, paired
 from shardmill.base.lock import Lock, PinnedFile
-from shardmill.building.kept import Level, Origin
+from shardmill.building.kept import Baseline, BuiltFrom
 from shardmill.lanes.inputs import Inputs
 from shardmill.release.recipe import ResolvedRecipe, Setting
 
@@ -22,12 +22,14 @@ Names = Mapping[str, str]  # the present name, by the former one
 class LastRelease:
     engine: str
     pins: dict[str, tuple[PinnedFile, ...]]  # by source
-    lanes: dict[str, Level]
-    held_out: dict[str, Level]
+    lanes: dict[str, Baseline]
+    held_out: dict[str, Baseline]
     edits: list[Setting]  # to the recipe since, apart from new names
 
     @classmethod
-    def of(cls, origin: Origin, lock: Lock, old: ResolvedRecipe, new: ResolvedRecipe, inputs: Inputs) -> Self:
+    def of(
+        cls, built_from: BuiltFrom, lock: Lock, old: ResolvedRecipe, new: ResolvedRecipe, inputs: Inputs
+    ) -> Self:
         recipe, pins = inputs.recipe, {source: lock.pins_of(source) for source in lock.sources}
 
         def same_files(section: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> Names:
@@ -43,24 +45,25 @@ class LastRelease:
             "sources", {s: [pin.name for pin in own] for s, own in pins.items()}, inputs.files
         )
         held_out = same_files(
-            "held_out", {h: own.files for h, own in origin.held_out.items()}, inputs.held_out
+            "held_out", {h: own.files for h, own in built_from.held_out.items()}, inputs.held_out
         )
         read = {name: lane.sources for each in lock.sets.values() for name, lane in each.lanes.items()}
         lanes = _same(
-            {lane: set(_renamed_all(read.get(lane, ()), sources)) for lane in origin.lanes},
+            {lane: set(_renamed_all(read.get(lane, ()), sources)) for lane in built_from.lanes},
             {lane: set(recipe.sources_of(lane)) for lane in recipe.used_lanes},
         )
-        levels = {
-            name: level.but(counts=_renamed(level.counts, sources)) for name, level in origin.lanes.items()
+        baselines = {
+            name: baseline.but(counts=_renamed(baseline.counts, sources))
+            for name, baseline in built_from.lanes.items()
         }
         texts = {
-            name: level.but(counts=_renamed(level.counts, held_out))
-            for name, level in origin.held_out.items()
+            name: baseline.but(counts=_renamed(baseline.counts, held_out))
+            for name, baseline in built_from.held_out.items()
         }
         return cls(
-            origin.engine,
+            built_from.engine,
             _renamed(pins, sources),
-            _renamed(levels, lanes),
+            _renamed(baselines, lanes),
             _renamed(texts, held_out),
             _renamed_recipe(old, sources, lanes, held_out).changes_to(new),
         )

@@ -147,18 +147,20 @@ def rollback_stands(context: BuildContext, inputs: Inputs) -> bool:
     history = History.of(context.release)
     if context.settings.locked or not history.rejected or history.rejected not in history.kept:
         return False
-    origin, folder = history.kept[history.rejected], history_folder(context.release) / history.rejected
+    built_from, folder = history.kept[history.rejected], history_folder(context.release) / history.rejected
     if history.entries[0].digest != release_digest(context.release):
         return False
-    if origin.rules not in ("", inputs.rules_digest()):
+    if built_from.rules not in ("", inputs.rules_digest()):
         return False
     try:
         if edits_since(folder, history, context.recipe, context.settings.workspace.folder):
             return False
         lock = Lock.read(folder / LOCK_FILE)
     except ShardmillError:  # a damaged copy
-        return origin.files == inputs.files_digest
-    return origin.files == inputs.files_digest or _has_same_data(replace(inputs, lock=lock, notes=Notes()))
+        return built_from.files == inputs.files_digest
+    return built_from.files == inputs.files_digest or _has_same_data(
+        replace(inputs, lock=lock, notes=Notes())
+    )
 
 
 def _has_same_data(inputs: Inputs) -> bool:

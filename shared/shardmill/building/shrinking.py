@@ -17,7 +17,7 @@ from shardmill.base.notes import Notes
 from shardmill.base.progress import Progress
 from shardmill.base.terminal import size_text
 from shardmill.base.workers import Workers
-from shardmill.building.kept import Level
+from shardmill.building.kept import Baseline
 from shardmill.building.planner import ReleasePlanner
 from shardmill.building.renames import LastRelease
 from shardmill.lanes.inputs import Inputs
@@ -62,7 +62,7 @@ class Amounts:
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceFiles:
     """A source's files, in the last release and now."""
 
     before: Sizes
@@ -70,7 +70,7 @@ class Files:
     left_out: bool  # whether a file that is still there is no longer read, which is no loss
 
     @classmethod
-    def of(cls, before: Sizes, now: Sizes, spec: SourceSpec, inputs: Inputs) -> "Files":
+    def of(cls, before: Sizes, now: Sizes, spec: SourceSpec, inputs: Inputs) -> "SourceFiles":
         """A file that came back in another format, such as compressed, counts as if it had always been so."""
         gone = {name: size for name, size in before.items() if name not in now}
         if not gone:
@@ -114,7 +114,7 @@ class ShrinkGate:
         self._new_removals, self._allowed = new_removals, allowed
         self._same_engine = last.engine == engine_sha256()
         self._files = {
-            source: Files.of(
+            source: SourceFiles.of(
                 {pin.name: pin.size for pin in last.pins.get(source, ())},
                 {extent.pin.name: extent.pin.size for extent in extents},
                 inputs.recipe.sources[source],
@@ -123,8 +123,8 @@ class ShrinkGate:
             for source, extents in inputs.extents.items()
             if extents and self._is_watched(f"sources.{source}", inputs.recipe.sources[source])
         }
-        self.lanes: dict[str, Level] = {}
-        self.held_out: dict[str, Level] = {}
+        self.lanes: dict[str, Baseline] = {}
+        self.held_out: dict[str, Baseline] = {}
         self.accepted: list[str] = []  # the losses that were allowed
 
     def before_work(self, workers: Workers, progress: Progress) -> None:
@@ -150,14 +150,14 @@ class ShrinkGate:
 
     def judge_held_out(self, planner: ReleasePlanner) -> None:
         for name, spec in self._inputs.recipe.held_out.items():
-            last = self._last.held_out.get(name, Level())
+            last = self._last.held_out.get(name, Baseline())
             if name not in planner.matchers:  # it is optional, and missing
                 self.held_out[name] = last
                 continue
             sizes = {file.name: file.size for file in self._inputs.held_out[name]}
             texts, left = planner.matchers[name].texts, {}
             if last.counts and self._is_watched(f"held_out.{name}", spec):
-                files, had = Files.of(last.files, sizes, spec, self._inputs), last.counts[name]["texts"]
+                files, had = SourceFiles.of(last.files, sizes, spec, self._inputs), last.counts[name]["texts"]
                 found = [_bytes_of([files], last), Amounts("texts", had, texts, last.left.get("texts", 1))]
                 # A file that is one text stays one, however much of it is left.
                 by_bytes = last.files and (had <= len(last.files) or not self._same_engine)
@@ -165,7 +165,7 @@ class ShrinkGate:
                 consequence = "What it lost would be trained on. "
                 error = _error(f"Held-out `{name}`", amounts, files.faults(), f"held_out.{name}", consequence)
                 left = self._judged([amounts], [error])
-            self.held_out[name] = Level(counts={name: {"texts": texts}}, left=left, files=sizes)
+            self.held_out[name] = Baseline(counts={name: {"texts": texts}}, left=left, files=sizes)
 
     def judge_lanes(self, planner: ReleasePlanner) -> None:
         """Of a lane in several sets, the one that read most is taken."""
@@ -175,9 +175,9 @@ class ShrinkGate:
         for name in self._last.lanes.keys() & self._inputs.recipe.used_lanes:
             self.lanes.setdefault(name, self._last.lanes[name])  # until its optional sources return
 
-    def _judge_lane(self, lane: Lane, inputs: Inputs) -> Level:
+    def _judge_lane(self, lane: Lane, inputs: Inputs) -> Baseline:
         name, last = lane.name, self._last.lanes.get(lane.name)
-        level = Level(
+        baseline = Baseline(
             counts={
                 source: {m: counts[m] for m in ("records", "tokens")}
                 for source, counts in lane.supply.items()
@@ -187,29 +187,29 @@ class ShrinkGate:
             rules=inputs.rules_digest(name),
         )
         if last is None:
-            return level
+            return baseline
         found = [self._bytes(name)]
-        if level.whole and self._has_counts(name):
-            found = self._counts(name, last, level)
+        if baseline.whole and self._has_counts(name):
+            found = self._counts(name, last, baseline)
         # A validation source is too small for its loss to show in the lane's.
         if (
             (own := lane.spec.validation) in self._watched_files(name)
             and own in last.counts
             and self._same_engine
         ):
-            measure, counts = "validation records", (each.counts[own]["records"] for each in (last, level))
+            measure, counts = "validation records", (each.counts[own]["records"] for each in (last, baseline))
             found.append(
                 Amounts(measure, next(counts) - self._new_removals, next(counts), last.left.get(measure, 1))
             )
         left = self._judged(found, [self._lane_error(name, amounts) for amounts in found])
         if found[0].measure != "bytes":  # where the counts are unknown next time, the bytes go on from here
             left["bytes"] = left["records"]
-        missing = [s for s in inputs.recipe.sources_of(name) if s in last.counts and s not in level.counts]
+        missing = [s for s in inputs.recipe.sources_of(name) if s in last.counts and s not in baseline.counts]
         waiting = {source: {"records": last.counts[source]["records"]} for source in missing}
-        return level.but(left=left, counts=level.counts | waiting)
+        return baseline.but(left=left, counts=baseline.counts | waiting)
 
     def _judged(self, found: list[Amounts], errors: list[Shrank]) -> dict[str, float]:
-        """Returns what is left of each. A loss that was allowed sets the new level."""
+        """Returns what is left of each. A loss that was allowed sets the new baseline."""
         for amounts, error in zip(found, errors, strict=True):
             if amounts.left < LEAST_LEFT:
                 if not self._allowed:
@@ -221,7 +221,7 @@ class ShrinkGate:
     def _has_counts(self, lane: str) -> bool:
         return self._same_engine and self._last.lanes[lane].whole
 
-    def _watched_files(self, lane: str) -> dict[str, Files]:
+    def _watched_files(self, lane: str) -> dict[str, SourceFiles]:
         if any(edit.is_under("scale") for edit in self._edits):
             return {}
         return {s: self._files[s] for s in self._inputs.recipe.sources_of(lane) if s in self._files}
@@ -229,20 +229,21 @@ class ShrinkGate:
     def _bytes(self, lane: str) -> Amounts:
         return _bytes_of(self._watched_files(lane).values(), self._last.lanes[lane])
 
-    def _counts(self, lane: str, last: Level, level: Level) -> list[Amounts]:
+    def _counts(self, lane: str, last: Baseline, baseline: Baseline) -> list[Amounts]:
         def amounts(measure: str, sources: list[str], explained: int = 0) -> Amounts:
-            known = [source for source in sources if source in level.counts]
+            known = [source for source in sources if source in baseline.counts]
             before = sum(last.counts.get(source, {}).get(measure, 0) for source in known)
-            now = sum(level.counts[source][measure] for source in known)
+            now = sum(baseline.counts[source][measure] for source in known)
             return Amounts(
                 measure, before - min(explained, max(0, before - now)), now, last.left.get(measure, 1)
             )
 
         sources = [source for source, files in self._watched_files(lane).items() if not files.left_out]
-        deleted = self._new_removals + max(
-            0, last.removed - level.removed
-        )  # removed, and now out of the files
-        same_rules = last.rules == level.rules and not any(self._changes_rules(lane, e) for e in self._edits)
+        # A record that is on the list of removed ones may also have been deleted from its file.
+        deleted = self._new_removals + max(0, last.removed - baseline.removed)
+        same_rules = last.rules == baseline.rules and not any(
+            self._changes_rules(lane, e) for e in self._edits
+        )
         return [
             amounts("records", list(filter(self._is_divided_alike, sources)), deleted),
             amounts("tokens", sources if same_rules else []),
@@ -288,7 +289,7 @@ def _is_read_whole(lane: Lane, inputs: Inputs) -> bool:
     return not unread or not (lane.seeded or any(pin.piece_count for pin in unread))
 
 
-def _bytes_of(groups: Iterable[Files], last: Level) -> Amounts:
+def _bytes_of(groups: Iterable[SourceFiles], last: Baseline) -> Amounts:
     totals = [(sum(files.before.values()), sum(files.now.values())) for files in groups]
     return Amounts("bytes", sum(a for a, _ in totals), sum(b for _, b in totals), last.left.get("bytes", 1))
 

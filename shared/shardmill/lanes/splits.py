@@ -25,9 +25,10 @@ class Split:
 
     picks: list[ValidationDocument]
     rule: str  # how it was chosen
-    original: tuple[str, ...] = ()  # the pins that it first had, while some of them are missing
-    awaited: list[str] = field(default_factory=list)  # those. Their copies stay out of training meanwhile
-    stand_ins: tuple[str, ...] = ()  # that took their place, and are missing in their turn
+    # These are empty unless some of its first documents are missing from the lane.
+    original: tuple[str, ...] = ()  # the pins of all its first documents
+    awaited: list[str] = field(default_factory=list)  # the missing ones. Their copies stay out of training
+    stand_ins: tuple[str, ...] = ()  # the pins of documents that replaced those, and are now missing too
 
     @property
     def is_tail_enough(self) -> bool:
@@ -108,6 +109,7 @@ class _LaneSplitter:
         self._files = {extent.pin.id: extent for extent in lane.extents}
 
     def split(self, previous: PinnedSet) -> Split:
+        """The split in the lock. Where documents are missing, untrained ones stand in until they return."""
         name = self._lane.name
         current = previous.validation.get(name, ())
         original = previous.suspended.get(name, current)
@@ -124,6 +126,7 @@ class _LaneSplitter:
         taken: dict[tuple[int, int], list[str]] = {}
         for pick in picks:
             taken.setdefault((id(pick.part), pick.row), []).append(pick.pin)
+        # The pins that each record which was found has now, by the pin that it had.
         there = {pin: own for pin, (part, row) in found.items() if (own := taken.get((id(part), row)))}
         # A removed record never returns, and the lock must not keep its hash.
         wanted = [pin for pin in original if pin not in found or not _is_removed(*found[pin])]
@@ -131,7 +134,7 @@ class _LaneSplitter:
         if not (awaited := [pin for pin in wanted if pin not in there]):
             return Split(picks, rule)
         missing = tuple(pin for pin in pins[len(set(original)) :] if pin not in found)[: len(original)]
-        # Where lost data is coming back, some of it was trained.
+        # If a missing document has returned, other lost data may have too, and that has been trained on.
         if all(pin in present for pin in found if pin in there or pin not in original):
             size = self._size - size_of(picks, self._spec.validation_unit)
             picks += self._untrained(size, original != current)
@@ -183,19 +186,11 @@ class _LaneSplitter:
                     return []
                 barred.append(np.intersect1d(head[1]["hash"], new))
         tail, seed, unit = self._spec.val_from == "tail", self._inputs.recipe.seed, self._spec.validation_unit
-        # A small addition is mostly for training.
-        size = min(
-            size,
-            sum(
-                len(t) if unit == "documents" else int(t["length"].sum()) for t in (p.kept()[1] for p in pool)
-            )
-            // 2,
-        )
-        return (
-            take(draw_records(lane, pool, size, unit, tail, seed, np.sort(np.concatenate(barred))))
-            if size
-            else []
-        )
+        tables = [part.kept()[1] for part in pool]
+        available = sum(len(table) if unit == "documents" else int(table["length"].sum()) for table in tables)
+        if not (size := min(size, available // 2)):  # a small addition is mostly for training
+            return []
+        return take(draw_records(lane, pool, size, unit, tail, seed, np.sort(np.concatenate(barred))))
 
     def _is_unchanged(self, part: LanePiece) -> bool:
         extent = self._files[part.file]

@@ -20,7 +20,7 @@ from shardmill.lanes.fitting import CutCopies
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
 
-Unit = Literal["tokens", "documents"]
+SizeUnit = Literal["tokens", "documents"]
 # Of a lane that is not read whole: the pieces that are drawn from, and those that are searched for a moved document.
 FEWEST_DRAWN, MOST_DRAWN, SEARCHED = 4, 64, 256
 # In a lane of up to so many files, each file of at least so many records gives one before any gives two.
@@ -40,7 +40,7 @@ class ValidationDocument(NamedTuple):
         return f"{self.part.file}:{self.part.piece}:{self.document}:{self.row}:{self.hash:016x}"
 
 
-def size_of(picks: Sequence[ValidationDocument], unit: Unit) -> int:
+def size_of(picks: Sequence[ValidationDocument], unit: SizeUnit) -> int:
     return len(picks) if unit == "documents" else sum(pick.length for pick in picks)
 
 
@@ -100,7 +100,7 @@ def find(
     return found
 
 
-def pool_of(lane: Lane, size: int, unit: Unit, is_whole: bool) -> list[LanePiece]:
+def pool_of(lane: Lane, size: int, unit: SizeUnit, is_whole: bool) -> list[LanePiece]:
     """The pieces to draw from: all, or of a sampled lane the first, which no change of its cap or share moves."""
     if is_whole:
         return list(lane)
@@ -123,7 +123,7 @@ def draw_records(
     lane: Lane,
     pool: Sequence[LanePiece],
     size: int,
-    unit: Unit,
+    unit: SizeUnit,
     tail: bool,
     seed: int,
     barred: np.ndarray | None = None,
@@ -188,7 +188,7 @@ def _lowest(candidates: np.ndarray, size: int) -> np.ndarray:
     return candidates if last >= len(candidates) else candidates[candidates["key"] <= candidates["key"][last]]
 
 
-def _check_groups(lane: Lane, has_groups: bool, drawn: int, size: int, unit: Unit) -> None:
+def _check_groups(lane: Lane, has_groups: bool, drawn: int, size: int, unit: SizeUnit) -> None:
     where, column = f"`lanes.{lane.name}.group_by`", lane.spec.group_by
     if not has_groups:
         raise ShardmillError(f"{where}: no record has a value under `{column}`. Name another column.")

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 class FormatEntry(NamedTuple):
     reader: str  # `module:Class`, imported when a file needs it
     suffixes: tuple[str, ...] = ()
-    start: bytes | None = (
-        None  # a pattern that tells such a file when it is named as plain text, or not at all
-    )
+    # A pattern that tells such a file when it is named as plain text, or not at all.
+    start: bytes | None = None
     copy: str | None = None  # reads the copies that `cut` stores of a file that cannot be read by range
     cheap: tuple[str, ...] = ()  # compressions under which `cut` reads little; "" is none
-    utf8: bool = (
-        True  # whether the whole file has one encoding, which is UTF-8 unless the recipe says otherwise
-    )
+    # Whether the whole file has one encoding, which is UTF-8 unless the recipe says otherwise.
+    utf8: bool = True
 
 
 _WARC = FormatEntry("warc:Warc", copy="warc:RepackedWarc", cheap=("gz",), utf8=False)

@@ -9,7 +9,7 @@ from shardmill.building.context import Settings, Workspace
 from shardmill.recipe.load import repo_variable, url_variable
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import HubHistory
-from shardmill.tools.publish.destination import Destination, LocalFiles, Request
+from shardmill.tools.publish.destination import Destination, LocalFiles, PublishOptions
 from shardmill.tools.publish.gate import PublicCopy, public_copy
 from shardmill.tools.publish.omitted import Omitted
 from shardmill.tools.publish.receipts import ReceiptFile
@@ -57,7 +57,9 @@ def published_digest(recipe: Recipe, workspace: Workspace) -> str | None:
     releases = {receipt.release if receipt else "" for receipt in receipts}
     if len(releases) != 1 or not all(releases):
         return None
-    for place, receipt in zip(_destinations(recipe, workspace, Request(Progress())), receipts, strict=True):
+    for place, receipt in zip(
+        _destinations(recipe, workspace, PublishOptions(Progress())), receipts, strict=True
+    ):
         with contextlib.suppress(ShardmillError):
             if receipt and not place.is_at(receipt):
                 return None
@@ -80,15 +82,9 @@ def publish(
     if hub_history not in (None, "squash", "keep"):
         raise ShardmillError("`hub_history` is `squash` or `keep`.")
     progress, done = progress or Progress(), []
-    request = Request(
-        progress,
-        recipe.keep_releases,
-        replace,
-        allow_disclosure,
-        hub_history,
-    )
+    options = PublishOptions(progress, recipe.keep_releases, replace, allow_disclosure, hub_history)
     with public_copy(recipe, settings, progress) as copy:
-        places = _destinations(recipe, settings.workspace, request)
+        places = _destinations(recipe, settings.workspace, options)
         for place in places:
             progress.stage(f"Comparing with {place.name}")
             place.look()
@@ -127,15 +123,15 @@ def _with_omissions(copy: PublicCopy, places: list[Destination]) -> LocalFiles:
     return LocalFiles(copy, omitted)
 
 
-def _destinations(recipe: Recipe, workspace: Workspace, request: Request) -> list[Destination]:
+def _destinations(recipe: Recipe, workspace: Workspace, options: PublishOptions) -> list[Destination]:
     """Their clients are slow to import."""
     spec, places = recipe.publish, list[Destination]()
     if spec.repo:
         from shardmill.tools.publish.hub import HubDestination
 
-        places.append(HubDestination(spec, request, ReceiptFile.of(recipe, workspace, spec.repo)))
+        places.append(HubDestination(spec, options, ReceiptFile.of(recipe, workspace, spec.repo)))
     if spec.url:
         from shardmill.tools.publish.bucket_publishing import BucketDestination
 
-        places.append(BucketDestination(spec.url, request, ReceiptFile.of(recipe, workspace, spec.url)))
+        places.append(BucketDestination(spec.url, options, ReceiptFile.of(recipe, workspace, spec.url)))
     return places

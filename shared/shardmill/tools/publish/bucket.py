@@ -25,7 +25,7 @@ _OBJECT = re.compile(r"^([0-9a-f]{64})(?:\.(\d{1,18})-[0-9a-f]{12})?$")
 ObjectName = Annotated[str, Field(pattern=_OBJECT.pattern)]
 
 
-class Release(Model):
+class KeptRelease(Model):
     release: str  # the digest that `verify` reports for a fetched copy
     name: str
     listing: ObjectName
@@ -35,7 +35,7 @@ class Release(Model):
 class LogEntry(Stored):
     format: int = LOG_FORMAT
     number: NonNegativeInt = 0
-    releases: tuple[Release, ...] = ()
+    releases: tuple[KeptRelease, ...] = ()
 
     _upgraded = model_validator(mode="before")(upgrade_entry)
 
@@ -75,7 +75,7 @@ class Bucket(Storage):
         entry, damage = newest_entry(self.name, self._entry)
         return LogEntry.model_validate(entry), damage
 
-    def releases(self) -> tuple[Release, ...]:
+    def releases(self) -> tuple[KeptRelease, ...]:
         """Newest first, and at least one."""
         entry, damage = self.read_head()
         if not entry.releases:
@@ -84,19 +84,19 @@ class Bucket(Storage):
             )
         return entry.releases
 
-    def files(self, release: Release) -> dict[str, ListedFile]:
+    def files(self, release: KeptRelease) -> dict[str, ListedFile]:
         data = self.contents(release, "The list of files", release.listing)
         files = Listing.parse(data, f"The list of files in {self.name}").files
         if INDEX_FILE not in files:
             raise Damaged(f"The list of files in {self.name} lacks {INDEX_FILE}. Publish again.")
         return files
 
-    def contents(self, release: Release, what: str, name: str) -> bytes:
+    def contents(self, release: KeptRelease, what: str, name: str) -> bytes:
         data = self.read(f"{OBJECTS}/{name}", LARGEST)
         self._confirm(release, what, name, None if data is None else hashlib.sha256(data).hexdigest())
         return data or b""
 
-    def obtain(self, release: Release, path: str, file: ListedFile, target: Path) -> None:
+    def obtain(self, release: KeptRelease, path: str, file: ListedFile, target: Path) -> None:
         self._confirm(release, path, file.object, self.download(f"{OBJECTS}/{file.object}", target))
 
     def commit(self, entry: LogEntry, aside: str) -> bool:
@@ -124,7 +124,7 @@ class Bucket(Storage):
         except ShardmillError as error:
             raise DamagedEntry(str(error)) from None
 
-    def _confirm(self, release: Release, what: str, name: str, found: str | None) -> None:
+    def _confirm(self, release: KeptRelease, what: str, name: str, found: str | None) -> None:
         if found == name[:64]:
             return
         if release not in self.head().releases:

@@ -10,15 +10,15 @@ from shardmill.reader.url_log import OBJECTS, POINTER_FILE
 from shardmill.tools.publish.bucket import (
     Bucket,
     Damaged,
+    KeptRelease,
     ListedFile,
     Listing,
     LogEntry,
-    Release,
     Superseded,
     sent_for,
 )
-from shardmill.tools.publish.destination import Destination, Difference, LocalFiles, Request
-from shardmill.tools.publish.omitted import Held
+from shardmill.tools.publish.destination import Destination, Difference, LocalFiles, PublishOptions
+from shardmill.tools.publish.omitted import PublishedRelease
 from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 from shardmill.tools.storage import in_threads
 
@@ -27,16 +27,16 @@ Files = dict[str, ListedFile]
 
 
 class BucketDestination(Destination):
-    def __init__(self, url: str, request: Request, receipt: ReceiptFile) -> None:
+    def __init__(self, url: str, options: PublishOptions, receipt: ReceiptFile) -> None:
         self._bucket, self._id = Bucket(url), secrets.token_hex(6)
         self._head, self._damage = LogEntry(), ""
         self._kept: dict[str, Files] = {}  # each sound listing of the head, by its object
-        super().__init__(self._bucket.name, self._bucket.name, request, receipt)
+        super().__init__(self._bucket.name, self._bucket.name, options, receipt)
 
     def look(self) -> None:
         try:
             (self._head, self._damage), self._kept = self._bucket.read_head(), {}
-            if self._damage and not self.request.replace:
+            if self._damage and not self.options.replace:
                 raise ShardmillError(f"{self._damage} `shardmill publish --replace` writes a new one.")
             for release in self._head.releases:
                 with contextlib.suppress(Damaged):  # publishing repairs the newest, and drops any other
@@ -114,20 +114,20 @@ class BucketDestination(Destination):
             self.note(note)
         return entry
 
-    def _newest(self) -> Release:
+    def _newest(self) -> KeptRelease:
         """Its listing is still to be made."""
         if self.digest == self.local.digest:
             return self._head.releases[0]
         known = {file.sha256 for files in self._kept.values() for file in files.values()}
-        return Release(
+        return KeptRelease(
             release=self.local.digest, name=self.local.index.name, listing="0" * 64, log=self.log_entry(known)
         )
 
-    def _earlier(self, objects: dict[str, str]) -> tuple[list[tuple[Release, Files]], list[str]]:
+    def _earlier(self, objects: dict[str, str]) -> tuple[list[tuple[KeptRelease, Files]], list[str]]:
         """The releases that stay, and a note on each that goes before its time."""
-        kept, notes = list[tuple[Release, Files]](), []
+        kept, notes = list[tuple[KeptRelease, Files]](), []
         for release in self._head.releases:
-            if release.release == self.local.digest or len(kept) + 1 >= self.request.keep:
+            if release.release == self.local.digest or len(kept) + 1 >= self.options.keep:
                 continue
             files = self._kept.get(release.listing)
             if not files or any(file.sha256 not in objects for file in files.values()):
@@ -146,14 +146,14 @@ class BucketDestination(Destination):
                 kept.append((release, files))
         return kept, notes
 
-    def _lacked(self, release: Release) -> tuple[str, ...]:
+    def _lacked(self, release: KeptRelease) -> tuple[str, ...]:
         """The removals whose records a kept release is known not to hold."""
         receipt = self.receipt.read()
         if receipt and receipt.made_from.get(release.release) in self.local.copy.without_removed:
             return self.local.private.removed
         return self.held.omitted.removed if self.held else ()  # or the last publish would have deleted it
 
-    def _listed(self, release: Release, files: Files, objects: dict[str, str]) -> Release:
+    def _listed(self, release: KeptRelease, files: Files, objects: dict[str, str]) -> KeptRelease:
         """An earlier release gets a new listing too, if an object that it shares had to be sent again."""
         data = Listing(
             files={path: file.but(object=objects[file.sha256]) for path, file in files.items()}
@@ -180,12 +180,12 @@ class BucketDestination(Destination):
     def _new_name(self, sha256: str) -> str:
         return f"{sha256}.{self._head.number + 1}-{self._id}"
 
-    def _held(self, release: Release) -> Held | None:
+    def _held(self, release: KeptRelease) -> PublishedRelease | None:
         files = self._kept.get(release.listing, {})
 
         def read(path: str) -> bytes | None:
             return self._bucket.contents(release, path, files[path].object) if path in files else None
 
         with contextlib.suppress(Damaged):
-            return Held.read(read)
+            return PublishedRelease.read(read)
         return None

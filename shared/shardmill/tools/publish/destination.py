@@ -14,12 +14,12 @@ from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
 from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.publish.gate import PublicCopy
-from shardmill.tools.publish.omitted import Held, Omitted
+from shardmill.tools.publish.omitted import Omitted, PublishedRelease
 from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 
 
 @dataclass(frozen=True)
-class Request:
+class PublishOptions:
     """What the user asked of one publish."""
 
     progress: Progress
@@ -88,12 +88,12 @@ class Destination:
 
     local: LocalFiles
 
-    def __init__(self, name: str, url: str, request: Request, receipt: ReceiptFile) -> None:
+    def __init__(self, name: str, url: str, options: PublishOptions, receipt: ReceiptFile) -> None:
         self.name, self.url = name, url  # both are safe to show
-        self.request, self.progress, self.receipt = request, request.progress, receipt
+        self.options, self.progress, self.receipt = options, options.progress, receipt
         self.notes: list[str] = []
         self.digest: str | None = None  # of its newest release
-        self.held: Held | None = None  # that release, unless it is damaged
+        self.held: PublishedRelease | None = None  # that release, unless it is damaged
 
     def look(self) -> None:
         """Reads what is there now."""
@@ -152,20 +152,20 @@ class Destination:
                 f"`{self.name}` holds a full release, which a {'sample' if index.sample else 'rehearsal'} "
                 "must not replace. Name another destination for it."
             )
-        if held and held.index.name != index.name and not self.request.replace:
+        if held and held.index.name != index.name and not self.options.replace:
             raise ShardmillError(
                 f"`{self.name}` holds a release of the recipe `{held.index.name}`, which publishing `{index.name}` "
                 "would replace. Name another destination, or run `shardmill publish --replace` once."
             )
-        if held and not self.request.allow_disclosure:
+        if held and not self.options.allow_disclosure:
             self._refuse_disclosing(held.omitted.disclosed_by(index, self.local.private.removed))
         if self.digest in {None, self.local.digest, *self.last_seen()}:
             return
-        if not self.request.replace:
+        if not self.options.replace:
             raise self._overtaken(
                 "was published or edited from elsewhere, and this workspace has not seen it"
             )
-        if not held and not self.request.allow_disclosure:
+        if not held and not self.options.allow_disclosure:
             raise ShardmillError(
                 f"The release at `{self.name}` is damaged, so what was removed or withheld there is unknown. Publish "
                 "from the workspace that made it, or add --allow-disclosure."

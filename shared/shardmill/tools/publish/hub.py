@@ -30,11 +30,11 @@ from shardmill.tools.publish.destination import (
     Difference,
     LocalFiles,
     Overtaken,
-    Request,
+    PublishOptions,
     shard_owners,
 )
 from shardmill.tools.publish.log import commit_message, digest_at, is_publish
-from shardmill.tools.publish.omitted import Held
+from shardmill.tools.publish.omitted import PublishedRelease
 from shardmill.tools.publish.receipts import Receipt, ReceiptFile
 from shardmill.tools.storage import changed_since_check
 
@@ -45,13 +45,13 @@ SQUASH_PENDING = "squash: pending"
 
 
 class HubDestination(Destination):
-    def __init__(self, spec: PublishSpec, request: Request, receipt: ReceiptFile) -> None:
+    def __init__(self, spec: PublishSpec, options: PublishOptions, receipt: ReceiptFile) -> None:
         self.repo, self._spec = Repo(str(spec.repo)), spec
         self._api = self.repo.api
         self._head: str | None = None  # None until the repo exists
         self._tree: dict[str, Entry] = {}
         self._squashing = False
-        super().__init__(self.repo.name, self.repo.page, request, receipt)
+        super().__init__(self.repo.name, self.repo.page, options, receipt)
 
     def look(self) -> None:
         repo = self.repo
@@ -137,9 +137,11 @@ class HubDestination(Destination):
         self.held = self._held_at(head, self._tree)
         self.digest = digest_at(repo, head, self._tree) if self.held else None
 
-    def _held_at(self, commit: str, tree: dict[str, Entry] | None = None) -> Held | None:
+    def _held_at(self, commit: str, tree: dict[str, Entry] | None = None) -> PublishedRelease | None:
         files = tree or self.repo.with_retries(lambda: self.repo.tree(commit))
-        return Held.read(lambda path: self.repo.read(commit, files[path]) if path in files else None)
+        return PublishedRelease.read(
+            lambda path: self.repo.read(commit, files[path]) if path in files else None
+        )
 
     def _message(self, squashed: bool = False) -> str:
         pending = self._squashing and not squashed
@@ -151,7 +153,7 @@ class HubDestination(Destination):
     def _must_squash(self) -> bool:
         """Stops if the repo's history shows what is private now, and the user has not chosen what to do."""
         repo, private, held = self.repo, self.local.private, self.held
-        choice = self.request.hub_history or self._spec.hub_history
+        choice = self.options.hub_history or self._spec.hub_history
         if not self._head or choice == "keep" or not (private or self.local.omitted):
             return False
         commits = repo.with_retries(repo.commits)
@@ -160,7 +162,7 @@ class HubDestination(Destination):
         shown = held and held.shows(private)
         # Whoever published the head has chosen for all that it omits. The flag `squash` goes back on a `keep`.
         if not shown and (
-            self.request.hub_history or not held or private.lanes.keys() - {*held.omitted.lanes}
+            self.options.hub_history or not held or private.lanes.keys() - {*held.omitted.lanes}
         ):
             earlier = (self._held_at(each.commit_id) for each in commits[1:] if is_publish(each.title))
             shown = next(filter(None, (each.shows(private) for each in earlier if each)), None)
@@ -225,7 +227,7 @@ class HubDestination(Destination):
         local, tree = self.local, self._tree
         changed = [path for path in sorted(local.hashes) if not self._holds(path, tree.get(path))]
         ours = self._published() if MANIFEST_FILE in changed else set(local.hashes)
-        if not self.request.replace and (theirs := [p for p in changed if p in tree and p not in ours]):
+        if not self.options.replace and (theirs := [p for p in changed if p in tree and p not in ours]):
             raise ShardmillError(
                 f"`{self.name}` has its own {listed(theirs, 3)}, which the release would overwrite. Nothing was "
                 "published. Name another repo, or run `shardmill publish --replace` once."

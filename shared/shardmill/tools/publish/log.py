@@ -13,7 +13,7 @@ from shardmill.recipe.publish import is_repo_name, is_url
 from shardmill.release import history
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE
-from shardmill.tools.publish.bucket import Bucket, Release
+from shardmill.tools.publish.bucket import Bucket, KeptRelease
 from shardmill.tools.publish.destination import size_of
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def is_publish(title: str) -> bool:
     return bool(_TITLE.match(title))
 
 
-def _at_url(bucket: Bucket, release: Release) -> PublishedEntry:
+def _at_url(bucket: Bucket, release: KeptRelease) -> PublishedEntry:
     if release.log:
         return PublishedEntry(**dict(release.log), name=release.name)
     data = bucket.contents(release, INDEX_FILE, bucket.files(release)[INDEX_FILE].object)

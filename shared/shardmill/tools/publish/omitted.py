@@ -63,7 +63,7 @@ class Omitted(Stored):
 
 
 @dataclass(frozen=True)
-class Held:
+class PublishedRelease:
     """A release at a destination."""
 
     index: Index
