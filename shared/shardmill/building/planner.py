@@ -12,7 +12,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock, PinnedSet
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
-from shardmill.building.describing import copied_files, make_index, set_record, tokenizer_record
+from shardmill.building.describing import set_record, tokenizer_record
 from shardmill.building.pinned_sets import pinned_set, previous_sets, with_splits
 from shardmill.lanes.fates import FatesRecord, Twins, write_fates
 from shardmill.lanes.held_out import make_matcher
@@ -28,7 +28,6 @@ from shardmill.layouts.base import Placed, Planning
 from shardmill.layouts.shards import Placement, Unit
 from shardmill.recipe.sets import SetSpec
 from shardmill.release.index import (
-    Index,
     SetRecord,
     TokenizerRecord,
 )
@@ -264,11 +263,3 @@ def _check_id_width(name: str, spec: SetSpec, inputs: Inputs) -> None:
             f"`sets.{name}` holds uint16 ids, up to 65,535, but the tokenizer's highest is {highest:,}. "
             f"{fix}, or use a smaller tokenizer."
         )
-
-
-def index_of(planner: ReleasePlanner, sets: dict[str, SetRecord]) -> Index:
-    return make_index(planner.inputs, planner.matchers, sets)
-
-
-def other_files(planner: ReleasePlanner) -> dict[str, bytes]:
-    return copied_files(planner.inputs, planner.matchers)

@@ -29,7 +29,9 @@ def release(built, tmp_path):
 
 def failures(folder, check, shard=None):
     with contextlib.closing(open_workers(1)) as workers:
-        return "\n".join(map(str, check_release(folder, workers).failures(check=check, shard=shard)))
+        return "\n".join(
+            str(f) for f in check_release(folder, workers).failures(check) if shard in (None, f.shard)
+        )
 
 
 @contextlib.contextmanager

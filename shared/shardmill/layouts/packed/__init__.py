@@ -12,24 +12,26 @@ from shardmill.base.workers import Workers
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.packed.checks import (
-    META,
-    SOURCES,
-    STATE,
-    achieved,
     check_all_taken,
     check_meta,
     check_rows,
     check_shard_shares,
     check_shares,
+    read_unindexed,
+)
+from shardmill.layouts.packed.files import read_shard
+from shardmill.layouts.packed.manifests import (
+    META,
+    SOURCES,
+    STATE,
+    achieved,
     figures,
     lane_states,
     meta,
-    read_unindexed,
     shards_of,
     sources,
     state,
 )
-from shardmill.layouts.packed.files import read_shard
 from shardmill.layouts.packed.plan import PackedPlanner, pad_id, tokens_ahead
 from shardmill.layouts.packed.queue import WINDOW
 from shardmill.layouts.shards import Block

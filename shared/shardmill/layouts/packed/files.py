@@ -128,6 +128,6 @@ def read_shard(folder: Path, shard: ShardRecord, width: int, dtype: str) -> Bloc
     if shard.slots > MOST_SLOTS:
         raise Unreadable(file, f"is listed with more than the {MOST_SLOTS:,} slots that a shard can hold")
     ids, mask = read_file(
-        folder, file, lambda data: packed.decode(data, shape, packed.ID_TYPES[dtype], isal_zlib)
+        folder, file, lambda data: packed.decode(data, shape, packed.ID_TYPES[dtype], quickly=True)
     )
     return whole_block(folder, shard, ids, mask)
