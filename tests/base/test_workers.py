@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from shardmill.base.workers import LocalWorkers, usable_cores
+from shardmill.base.workers import LocalWorkers, NoWorkers, Pickled, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -35,3 +35,10 @@ def test_closing_ends_the_workers_though_a_signal_left_a_lock_held(monkeypatch):
         workers.close()
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)
+
+
+def test_a_task_gets_the_value_of_an_argument_that_was_pickled_once():
+    shared = Pickled({"a": [1, 2]})
+    for workers in (LocalWorkers(1), NoWorkers()):
+        assert workers.submit(list, [shared, shared]).result() == [{"a": [1, 2]}] * 2
+        workers.close()

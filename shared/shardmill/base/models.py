@@ -1,6 +1,6 @@
 """The base of everything that is read from a user's or a release's file."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Self
 
 import orjson
@@ -61,9 +61,7 @@ def json_bytes(value: object) -> bytes:
 
 def inside(path: str) -> str:
     """Passes only plain relative POSIX paths, which cannot leave the folder they are joined to."""
-    plain = PurePosixPath(path)
-    odd = not path.isprintable() or "\\" in path or str(plain) != path or path == "."
-    if odd or plain.is_absolute() or ".." in plain.parts:
+    if not path.isprintable() or "\\" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
         raise ValueError(f"{path!r} is not a plain path inside the release")
     return path
 

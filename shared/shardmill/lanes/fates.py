@@ -7,8 +7,8 @@ A lane's file has a block for each piece that was read: a `<u2` for each row, wh
 import hashlib
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeInt
@@ -41,8 +41,7 @@ class FatesRecord(Model):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class StoredFate:
+class StoredFate(NamedTuple):
     name: str  # `KEPT`, `VALIDATION`, the reason for a drop, or `NO_RECORD`
     detail: Detail
     shards: list[int]  # that draw on the record's piece

@@ -62,15 +62,12 @@ class Lane:
         self._parts: list[LanePiece] = []
         self._validation_parts: list[LanePiece] = []
         self._tables = TableCache(inputs.store)
-        self.jobs, self._screening = (
-            jobs,
-            Screening(name, next(iter(jobs.values())).filters, matchers, inputs),
-        )
+        self.jobs = jobs
+        self._screening = Screening(name, next(iter(jobs.values())).filters, matchers, inputs)
         # What each source gave under the lane's own rules, before a cap or a set drops any.
         self.supply: dict[str, Counter[str]] = {source: Counter() for source in jobs}
         self._taken = 0
         self._ended = False
-        self._records: Counter[str] = Counter()
         self._broken: Counter[str] = Counter()
         self._faults: list[tuple[TokenizedPiece, int, str, str]] = []
         progress.lane_opened(name, sum(e.pin.size - e.pin.start for e in extents), self.spec.max_tokens)
@@ -242,13 +239,12 @@ class Lane:
             self.account.stop_on_questions(self.name, self._inputs.recipe)
         self.account.documents += len(stored.table)
         self.account.tokens += stored.tokens
-        self._records[source] += summary.records
         self._broken[source] += summary.broken
         if len(self._faults) < EXAMPLES_PER_LANE or (
             summary.broken and self._broken[source] == summary.broken
         ):
             self._faults += [(stored, *example) for example in summary.examples]
-        if self._records[source] >= HOPELESS_AFTER:
+        if self.account.sources[source].records >= HOPELESS_AFTER:
             self._refuse_if_broken(source, at_least=0.5)
 
     def _end(self) -> None:
@@ -256,12 +252,12 @@ class Lane:
             self._ended = True
             self._prefetcher.stop()
             self._progress.lane_closed(self.name)
-            for source in self._records:
+            for source in self.account.sources:
                 self._refuse_if_broken(source)
             self._settle_long()
 
     def _refuse_if_broken(self, source: str, at_least: float = 0) -> None:
-        broken, records = self._broken[source], self._records[source]
+        broken, records = self._broken[source], self.account.sources[source].records
         limit = self._inputs.recipe.sources[source].max_broken
         if broken > max(limit, at_least) * records:
             own = [
@@ -281,5 +277,4 @@ class Lane:
             )
 
     def _locate(self, stored: TokenizedPiece, row: int) -> str:
-        extent = stored.slot.extent
-        return self._inputs.locate(extent, stored.slot.number, row)
+        return self._inputs.locate(stored.slot.extent, stored.slot.number, row)

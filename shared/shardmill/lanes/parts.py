@@ -106,12 +106,8 @@ class LanePiece:
 
     def blank_causes(self, indexes: np.ndarray) -> np.ndarray:
         causes = np.zeros(len(indexes), CAUSE)
-        causes["row"], causes["value"], causes["limit"], causes["twin"] = (
-            self.table["row"][indexes],
-            np.nan,
-            np.nan,
-            NO_TWIN,
-        )
+        causes["row"], causes["twin"] = self.table["row"][indexes], NO_TWIN
+        causes["value"] = causes["limit"] = np.nan
         return causes
 
     def groups(self) -> np.ndarray | None:
@@ -134,9 +130,6 @@ class LanePiece:
     def set_aside(self, indexes: np.ndarray) -> None:
         """Takes documents out of the part but not out of the account."""
         self.removed = np.concatenate([self.removed, indexes.astype(np.uint32)])
-
-    def place(self, index: int) -> Place:
-        return self.file, self.piece, int(self.table["row"][index])
 
     def still_in(self, indexes: np.ndarray) -> np.ndarray:
         return indexes[~np.isin(indexes, self.removed)] if len(self.removed) else indexes

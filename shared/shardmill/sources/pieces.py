@@ -13,10 +13,10 @@ from shardmill.recipe.source import Reading
 from shardmill.sources.computed import GeneratedFile
 from shardmill.sources.containers import records_in
 from shardmill.sources.files import InputFile
-from shardmill.sources.formats import detect_format, format_named
+from shardmill.sources.formats import format_named
 from shardmill.sources.formats.base import Piece, PieceRange, copy_rows, parse
 from shardmill.sources.formats.decoding import head_of
-from shardmill.sources.formats.detection import format_by_name
+from shardmill.sources.formats.detection import format_by_name, sniff
 from shardmill.sources.turns import as_one_conversation, conversation_column, conversations, is_bare_turn
 
 # Raise this when a file's cut or records change, so that stored pieces are not reused.
@@ -55,7 +55,7 @@ def cut_file(file: InputFile, reading: Reading, store: Store) -> list[PieceRange
 def _cut(file: InputFile, reading: Reading, store: Store) -> list[PieceRange]:
     if isinstance(file, GeneratedFile):
         return format_named("generated").cut(file, reading, store)
-    spans = detect_format(file, reading).cut(file, reading, store)
+    spans = format_named(sniff(file, reading)).cut(file, reading, store)
     if table := _table_in(file, reading, spans, store):
         spans = copy_rows(map(orjson.dumps, table), file, reading, store)
     first = _first_record(file, reading, spans, store) if reading.turns_by is None else None

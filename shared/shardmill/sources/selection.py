@@ -6,7 +6,7 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ from shardmill.sources.splits import EVERY_SPLIT, is_in_split, split_named, spli
 NAMES_SHOWN = 3
 # Keys share `ignore` with files, and `messages.*` must not leave out `messages.jsonl`.
 _FILE_PATTERN = lazy_pattern(r".*/.*|.*\.\w+")
-_NOTICES = {
+_NOTES = {
     "skipped_files": "skips {count} ({suffixes}) beside its data. To read code or prose, give it a source with "
     "`format: document` and a pattern for it. To silence this, add a pattern to `ignore`.",
     "side_files": "leaves out {count} ({suffixes}), as known side files or by `ignore`.",
@@ -53,15 +53,14 @@ class Listed(NamedTuple):
     is_split: bool  # the Hub gave one split's files
 
 
-@dataclass(frozen=True)
-class Selection:
+class ChosenFiles(NamedTuple):
     files: list[InputFile]
     unread: dict[str, list[str]]  # a note's kind -> the files that it is about
 
     def report(self, source: str, notes: Notes) -> None:
         for kind, names in self.unread.items():
             if names:
-                text = _NOTICES[kind].format(
+                text = _NOTES[kind].format(
                     count=f"{len(names):,} file{'s' * (len(names) > 1)}",
                     names=listed(names, NAMES_SHOWN),
                     suffixes=count_by_suffix(names),
@@ -75,7 +74,7 @@ def select(
     store: Store,
     locked: Collection[str] | None,
     withheld: Collection[str] = (),
-) -> Selection:
+) -> ChosenFiles:
     """A file that `locked` names is never left out. `withheld` holds the versions of files that must be."""
     files = _distinct([path.listing.files for path in paths])
     exact = [path for path in paths if _names_one_file(path)]
@@ -106,7 +105,7 @@ def select(
         "withheld_files": secret,
     }
     taken = [file for file in files if file.name not in left_out]
-    return Selection(_placed(taken, spec), {kind: sorted(names) for kind, names in unread.items()})
+    return ChosenFiles(_placed(taken, spec), {kind: sorted(names) for kind, names in unread.items()})
 
 
 def _names_one_file(path: Listed) -> bool:

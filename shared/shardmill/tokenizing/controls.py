@@ -55,14 +55,11 @@ class Strings:
     def _starts(self) -> re.Pattern[str]:
         return re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
 
-    def may_be_in(self, text: str) -> bool:
-        for first in self._firsts:  # noqa: SIM110 - twice as fast as any()
-            if first in text:
-                return True
-        return False
-
     def occur_in(self, text: str) -> bool:
-        return self.may_be_in(text) and self.pattern.search(text) is not None
+        for first in self._firsts:  # finding a character is far quicker than the pattern's search
+            if first in text:
+                return self.pattern.search(text) is not None
+        return False
 
     def escape(self, text: str) -> str:
         if self.occur_in(text):

@@ -18,15 +18,8 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG = "special_tokens_map.json", "added_tokens.json", "config.json"
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model")
-TOKEN_NAMES = (
-    "bos",
-    "eos",
-    "unk",
-    "sep",
-    "pad",
-    "cls",
-    "mask",
-)  # in the order in which transformers adds them
+# In the order in which transformers adds them.
+TOKEN_NAMES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 WHOLE_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 _ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(?=\[)')
 

@@ -4,12 +4,10 @@ import functools
 import pkgutil
 
 from shardmill.recipe.formats import FORMATS
-from shardmill.recipe.source import Reading
-from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Format
-from shardmill.sources.formats.detection import is_cheap_to_cut, sniff
+from shardmill.sources.formats.detection import is_cheap_to_cut
 
-__all__ = ["detect_format", "format_named", "is_cheap_to_cut"]
+__all__ = ["format_named", "is_cheap_to_cut"]
 
 # What a piece may name as its reader. A recipe cannot name the last four.
 _READERS = {
@@ -25,7 +23,3 @@ _READERS = {
 @functools.cache
 def format_named(name: str) -> Format:
     return pkgutil.resolve_name(f"shardmill.sources.{_READERS[name]}")()
-
-
-def detect_format(file: InputFile, reading: Reading) -> Format:
-    return format_named(sniff(file, reading))

@@ -7,8 +7,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.recipe.source import Reading
@@ -103,8 +102,7 @@ BOM = codecs.BOM_UTF8
 codecs.register_error("shardmill", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     """The start of a file."""
 
     raw: bytes  # decompressed
