@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.shards import SPAN
+from shardmill.shard_formats.spans import SPAN
 from tests.support import byte_tokenizer, chats, snapshot
 
 # Every text is 16 tokens, so each of these asks for 10 documents.

@@ -11,6 +11,7 @@ from shardmill.building.kept import History, history_folder
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import read_manifest, release_digest
+from shardmill.release.public import lanes_of
 from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting, as_index_shows
 
 EDITS_SHOWN = 5
@@ -65,9 +66,7 @@ def refuse_other_shards(release: Path, new: Index) -> None:
         old = Index.read(release / INDEX_FILE)
     except ShardmillError:
         return
-    removals = {
-        lane.funnel.removals for i in (old, new) for s in i.sets.values() for lane in s.lanes.values()
-    }
+    removals = {lane.funnel.removals for index in (old, new) for _, lane in lanes_of(index)}
     if _has_another_lock(release) or len(removals) > 1:
         return
     for name in old.sets.keys() & new.sets.keys():

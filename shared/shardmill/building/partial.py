@@ -73,10 +73,8 @@ def check_released_shards(release: Path, name: str, keys: Collection[str]) -> di
     """Leaves out the keys that the release has no shard for. A file that shards share is not hashed whole."""
     index = Index.read(release / INDEX_FILE)
     shards = index.sets[name].shards if name in index.sets else ()
-    holders, manifest = (
-        Counter(file for each in shards for file in each.files.values()),
-        read_manifest(release),
-    )
+    holders = Counter(file for each in shards for file in each.files.values())
+    manifest = read_manifest(release)
 
     def check(shard: ShardRecord) -> list[Finding]:
         found = check_shard(release, index.tokenizer, index.sets[name], shard, Exclusions()).findings

@@ -1,6 +1,7 @@
 """Brings back a kept release, and keeps it until the inputs change."""
 
 import contextlib
+import itertools
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from shardmill.lanes.inputs import Inputs
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, release_digest
+from shardmill.release.public import lanes_of
 from shardmill.sources.pieces import cut_file, known_digest, read_piece
 
 FEWEST_DIGITS = 6
@@ -105,15 +107,10 @@ def _before(history: History, present: str | None) -> str:
     if history.digests and history.digests[0] != present:
         return history.digests[0]
     log = [entry for entry in history.entries if entry.digest in history.kept]
-    built = [entry.digest for entry in log if entry.action != "rollback"]
-    later = [entry.digest for entry in log]
     # Before a release came what it replaced when it was built, which may have been there through a rollback.
-    if present in built:
-        at = next(
-            at for at, entry in enumerate(log) if entry.digest == present and entry.action != "rollback"
-        )
-        if earlier := [digest for digest in later[at:] if digest != present]:
-            return earlier[0]
+    older = itertools.dropwhile(lambda entry: entry.digest != present or entry.action == "rollback", log)
+    if earlier := [entry.digest for entry in older if entry.digest != present]:
+        return earlier[0]
     raise ShardmillError(
         "There is no earlier release to go back to. `shardmill log` lists the releases, and which of them are kept."
     )
@@ -127,13 +124,12 @@ def _refuse_exposing(folder: Path, history: History, recipe: Recipe) -> None:
             f"Release {folder.name[:12]} may hold records that were removed since. Build first: that keeps only "
             "the earlier releases that lack them."
         )
-    for record in Index.read(folder / INDEX_FILE).sets.values():
-        for name, lane in record.lanes.items():
-            if name in recipe.lanes and recipe.withheld(name) and not lane.withheld:
-                raise ShardmillError(
-                    f"Release {folder.name[:12]} would publish the lane `{name}`, which is now withheld, so it "
-                    "cannot be brought back."
-                )
+    for name, lane in lanes_of(Index.read(folder / INDEX_FILE)):
+        if name in recipe.lanes and recipe.withheld(name) and not lane.withheld:
+            raise ShardmillError(
+                f"Release {folder.name[:12]} would publish the lane `{name}`, which is now withheld, so it cannot be "
+                "brought back."
+            )
 
 
 def _damaged(digest: str, what: str) -> ShardmillError:

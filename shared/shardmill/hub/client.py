@@ -54,28 +54,6 @@ class Interrupted(Exception):
     """A transfer went wrong in a way that another attempt may mend."""
 
 
-def _with_retries(repo: str, page: str, attempt: Callable[[], T], attempts: int | None = None) -> T:
-    """Calls `attempt` until it works, or fails in a way that waiting cannot mend. `page` is the repo's URL."""
-    disable_progress_bars()
-    # The client's warnings quote signed URLs.
-    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: _passing(_cause(error))),
-        stop=tenacity.stop_after_attempt(attempts or ATTEMPTS),
-        wait=_pause,
-        sleep=time.sleep,
-        # The client makes a new session after a failure.
-        before=lambda _: setattr(get_session(), "timeout", TIMEOUT),
-        reraise=True,
-    )
-    try:
-        return retrying(attempt)
-    except Exception as error:
-        if cause := _cause(error):
-            raise _explained(cause, repo, page) from None
-        raise
-
-
 def _pause(state: tenacity.RetryCallState) -> float:
     asked = _asked_pause(_cause(state.outcome.exception() if state.outcome else None))
     return max(2 ** (state.attempt_number - 1), min(asked, LONGEST_PAUSE))
@@ -214,7 +192,25 @@ class Repo:
         return f"{constants.ENDPOINT}/{'datasets/' if self.kind == 'dataset' else ''}{self.name}"
 
     def with_retries(self, attempt: Callable[[], T], attempts: int | None = None) -> T:
-        return _with_retries(self.name, self.page, attempt, attempts)
+        """Calls `attempt` until it works, or fails in a way that waiting cannot mend."""
+        disable_progress_bars()
+        # The client's warnings quote signed URLs.
+        logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: _passing(_cause(error))),
+            stop=tenacity.stop_after_attempt(attempts or ATTEMPTS),
+            wait=_pause,
+            sleep=time.sleep,
+            # The client makes a new session after a failure.
+            before=lambda _: setattr(get_session(), "timeout", TIMEOUT),
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except Exception as error:
+            if cause := _cause(error):
+                raise _explained(cause, self.name, self.page) from None
+            raise
 
     def refuse_over_quota(self) -> None:
         """Xet reports a refused upload without the Hub's reason, so this asks what Xet asked."""

@@ -3,6 +3,7 @@
 Matching reads tokens from the store and keeps its answers there, so a new held-out text tokenizes nothing.
 """
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -30,7 +31,6 @@ MAX_CHARACTERS = 200_000_000  # of one entry; making its index takes about 7 byt
 BATCH, OVERLAP = 200_000, 2_000  # characters. A longer text is taken in overlapping slices
 # Such a string is a stock phrase, as "The United States of America" is, unless it has a full run of words.
 _ANSWER_KEY = re.compile(r"answer|choice|option|ending|distractor|label|target|title|^[a-e]$", re.IGNORECASE)
-_indexes: dict[str, NgramIndex] = {}
 
 
 @dataclass(frozen=True)
@@ -47,20 +47,13 @@ class HeldOutMatcher:
         """The indexes of the piece's documents that hold a run."""
         found = self.known(piece, store)
         if found is None:
-            if self.blob not in _indexes:
-                if len(_indexes) >= 16:
-                    _indexes.clear()
-                _indexes[self.blob] = _opened(self.blob, store)
-            documents = store.documents(piece)
-            found = (
-                _indexes[self.blob]
-                .matches(documents.ids, documents.bounds[:-1], documents.bounds[1:])
-                .tolist()
-            )
+            documents, index = store.documents(piece), _opened(self.blob, store)
+            found = index.matches(documents.ids, documents.bounds[:-1], documents.bounds[1:]).tolist()
             store.put_memo(digest("matches", self.blob, piece), found)
         return found
 
 
+@functools.lru_cache(maxsize=16)
 def _opened(blob: str, store: Store) -> NgramIndex:
     """Mapped if it is a whole file, so that all workers share one copy."""
     whole = (path := store.path("blobs", blob)).is_file() and file_sha256(path).startswith(blob)

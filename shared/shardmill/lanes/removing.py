@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from shardmill.base.documents import bounds_of, hashes_of
 from shardmill.base.errors import Rejected, ShardmillError
+from shardmill.filters.minhash import sketch
 from shardmill.filters.redaction import redacted
 from shardmill.filters.removals import Removal, merged
 from shardmill.lanes.contents import PieceContents, record_hash
+from shardmill.lanes.duplicates import removed_signatures
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for, jobs_of, redacted_in
-from shardmill.lanes.screening import removed_signatures
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats.base import Piece
 from shardmill.sources.pieces import by_bytes, cut_file, read_piece
@@ -35,19 +34,13 @@ def _in_lane(job: Job, piece: Piece, row: int) -> Removal:
     encoded = encoder.encode(read.final())
     bounds = bounds_of(encoded.lengths)
     hashes = hashes_of(encoded.ids, bounds[:-1], bounds[1:])
-    sketches = _sketches(read.compared(encoder) if len(hashes) else [])
+    sketches = sketch(read.compared(encoder) if len(hashes) else [])[0]
     # Only the last part's tokens, since other conversations may open as this one does.
     return Removal(
         contents,
         frozenset(zip(encoded.lengths[-1:].tolist(), hashes[-1:].tolist(), strict=True)),
         frozenset(signature.tobytes() for signature in sketches["signature"][sketches["count"] > 0]),
     )
-
-
-def _sketches(texts: Sequence[str]) -> np.ndarray:
-    from shardmill.filters.minhash import sketch
-
-    return sketch(texts)[0]
 
 
 def without_removed(data: bytes, source: str, file: InputFile, inputs: Inputs) -> bytes:
@@ -92,4 +85,4 @@ def _removed_rows(piece: Piece, jobs: dict[str, Job], inputs: Inputs) -> Iterato
         rows = [entry[0] for entry in read.entries]
         yield from (row for row, own in zip(rows, read.hashes().tolist(), strict=True) if listed & set(own))
         if signatures := removed_signatures(lane, inputs):
-            yield from (rows[at] for at in signatures.near_copies(_sketches(read.compared(encoder_for(job)))))
+            yield from (rows[at] for at in signatures.near_copies(sketch(read.compared(encoder_for(job)))[0]))

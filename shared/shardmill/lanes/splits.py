@@ -7,10 +7,10 @@ import numpy as np
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import PinnedSet, file_of
+from shardmill.lanes.duplicates import NEAR_REMOVED, REMOVED
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.lane import Lane
 from shardmill.lanes.parts import LanePiece
-from shardmill.lanes.screening import NEAR_REMOVED, REMOVED
 from shardmill.lanes.validation import ValidationDocument, draw_records, find, pool_of, size_of, take
 from shardmill.recipe.sets import SetSpec
 

@@ -157,6 +157,7 @@ def _scaled(recipe: Recipe) -> Recipe:
 
 
 HIDDEN_KEYS = {"base", "folders", "scale"}
+FUNCTION_KEYS = {"clean", "transform", "loader", "generator"}
 
 
 def explain(error: ValidationError, raw: dict[str, Any]) -> str:
@@ -173,12 +174,7 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
         return f"`{where}` is missing."
     if first["type"] == "value_error":
         return f"`{where}`: {first['msg'].removeprefix('Value error, ')}."
-    if first["type"] == "model_type" and location[-1:] in (
-        ["clean"],
-        ["transform"],
-        ["loader"],
-        ["generator"],
-    ):
+    if first["type"] == "model_type" and where.rpartition(".")[2] in FUNCTION_KEYS:
         several = " To apply several, write one function that calls them." * isinstance(first["input"], list)
         return f"`{where}` takes one function, as `module:name` or as `function` and `options`.{several}"
     wanted = (

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
+from shardmill.base.display import nearest
 from shardmill.base.models import Model
 from shardmill.recipe.fields import Strings
 
@@ -100,14 +101,9 @@ class PublishSpec(Model):
     @classmethod
     def _license(cls, name: str) -> str:
         if name.lower() not in LICENSES:
-            import difflib
-
-            near = "".join(
-                f" The nearest id is `{n}`." for n in difflib.get_close_matches(name.lower(), LICENSES, 1)
-            )
             raise ValueError(
-                f"the Hub has no licence id {name!r}.{near} For terms that it does not list, use `other` and "
-                "state them in each source's `license`"
+                f"the Hub has no licence id {name!r}.{nearest(name, LICENSES)} For terms that it does not list, "
+                "use `other` and state them in each source's `license`"
             )
         return name.lower()
 

@@ -26,6 +26,7 @@ from shardmill.release.manifest import (
     parse_manifest,
     read_manifest,
 )
+from shardmill.release.public import lanes_of
 from shardmill.tools.publish.bucket import Bucket, Superseded
 from shardmill.tools.publish.destination import is_full
 from shardmill.tools.publish.gate import refuse_failures
@@ -72,8 +73,8 @@ def fetch(
             except Superseded:
                 progress.say("A new release was published meanwhile. Starting again.")
                 done = _replace(remote := find(revision), folder, progress)
-            if receipt := ReceiptFile.of_folder(folder, name):
-                receipt.write(seen=[remote.newest()])
+            if "out" in (folder.parent.name, folder.parent.parent.name):  # where a workspace keeps a release
+                ReceiptFile.beside(folder, name).write(seen=[remote.newest()])
             return done
     except OSError as error:
         raise ShardmillError(f"{folder.name} cannot be written: {error.strerror}.") from None
@@ -101,12 +102,11 @@ def _refuse_losses(folder: Path, new: Index) -> None:
         raise
     except ShardmillError:  # there is none, or the fetch repairs it
         return
-    lanes = [(name, lane) for record in old.sets.values() for name, lane in record.lanes.items()]
     if old.name != new.name:
         held = f"a release of the recipe `{old.name}`, and this is one of `{new.name}`"
     elif is_full(old) and not is_full(new):
         held = "a full release, and this is a sample or a rehearsal"
-    elif withheld := [name for name, lane in lanes if lane.withheld and not lane.absent]:
+    elif withheld := [name for name, lane in lanes_of(old) if lane.withheld and not lane.absent]:
         held = f"the withheld lane `{withheld[0]}`, which no published copy has"
     else:
         return

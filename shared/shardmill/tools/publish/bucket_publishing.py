@@ -133,11 +133,8 @@ class BucketDestination(Destination):
             if not files or any(file.sha256 not in objects for file in files.values()):
                 fault: str | None = "lacks a file"
             elif self.local.private:
-                fault = (
-                    held.shows(self.local.private, self._lacked(release))
-                    if (held := self._held(release))
-                    else "is damaged"
-                )
+                held = self._held(release)
+                fault = held.shows(self.local.private, self._lacked(release)) if held else "is damaged"
             else:
                 fault = None
             if fault:
@@ -155,12 +152,9 @@ class BucketDestination(Destination):
 
     def _listed(self, release: KeptRelease, files: Files, objects: dict[str, str]) -> KeptRelease:
         """An earlier release gets a new listing too, if an object that it shares had to be sent again."""
-        data = Listing(
-            files={path: file.but(object=objects[file.sha256]) for path, file in files.items()}
-        ).to_json()
-        if (sha256 := hashlib.sha256(data).hexdigest()) == release.listing[
-            :64
-        ] and release.listing in self._kept:
+        named = {path: file.but(object=objects[file.sha256]) for path, file in files.items()}
+        sha256 = hashlib.sha256(data := Listing(files=named).to_json()).hexdigest()
+        if sha256 == release.listing[:64] and release.listing in self._kept:
             return release
         self._bucket.write(f"{OBJECTS}/{self._new_name(sha256)}", data)
         return release.but(listing=self._new_name(sha256))

@@ -116,9 +116,7 @@ class HubDestination(Destination):
             head = self.repo.with_retries(self.repo.commit, attempts=1)
         except Missing:
             return False
-        return head == receipt.commit or self._digest_at(head) in (
-            receipt.seen or [self._digest_at(receipt.commit)]
-        )
+        return head == receipt.commit or self._digest_at(head) in self.last_seen()
 
     def last_seen(self) -> set[str]:
         seen, receipt = super().last_seen(), self.receipt.read()

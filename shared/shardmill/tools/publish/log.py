@@ -92,10 +92,8 @@ def _on_hub(repo: Repo, commit: "GitCommitInfo") -> PublishedEntry:
     tree = repo.with_retries(lambda: repo.tree(commit.commit_id))
     if not (digest := digest_at(repo, commit.commit_id, tree)):
         raise ShardmillError(f"`{repo.name}` holds no Shardmill release: it has no {INDEX_FILE}.")
-    data, time = (
-        repo.read(commit.commit_id, tree[INDEX_FILE]),
-        history.time_text(commit.created_at.timestamp()),
-    )
+    data = repo.read(commit.commit_id, tree[INDEX_FILE])
+    time = history.time_text(commit.created_at.timestamp())
     return _from_index(data, digest, time).but(commit=commit.commit_id)
 
 

@@ -37,16 +37,10 @@ class ReceiptFile(NamedTuple):
     @classmethod
     def of(cls, recipe: Recipe, workspace: Workspace, destination: str) -> Self:
         former = receipt_in_store(workspace.work(recipe), destination)
-        return cls._beside(workspace.release(recipe), destination)._replace(former=former)
+        return cls.beside(workspace.release(recipe), destination)._replace(former=former)
 
     @classmethod
-    def of_folder(cls, folder: Path, destination: str) -> Self | None:
-        """None unless `folder` is where a workspace keeps a release."""
-        in_workspace = "out" in (folder.parent.name, folder.parent.parent.name)
-        return cls._beside(folder, destination) if in_workspace else None
-
-    @classmethod
-    def _beside(cls, release: Path, destination: str) -> Self:
+    def beside(cls, release: Path, destination: str) -> Self:
         """Not in the store, which may be deleted at any time."""
         key = digest(shown_url(destination)) if is_url(destination) else destination
         return cls(history_folder(release) / f"published-{digest(key)[:16]}.json", key)
