@@ -17,12 +17,13 @@ from typing import Any
 
 import typer
 
+from docs.schema import recipe_schema
 from shardmill.base.models import json_bytes
 from shardmill.base.reasons import STAGES
 from shardmill.cli.app import make_app
 from shardmill.cli.help import describe, usage
 from shardmill.dagster import definitions
-from shardmill.recipe.schema import SCHEMA_FILE, recipe_schema
+from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.recipe.sets import SetSpec
 from shardmill.release.findings import DESCRIPTIONS
 from shardmill.tokenizing.chat.shapes import COLUMNS

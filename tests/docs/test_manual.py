@@ -8,11 +8,12 @@ import jsonschema
 import pytest
 
 import shardmill
+from docs.schema import recipe_schema
 from shardmill.base.errors import ShardmillError
 from shardmill.base.reasons import meaning
 from shardmill.cli.app import COMMANDS
 from shardmill.recipe.load import load_recipe
-from shardmill.recipe.schema import SCHEMA_FILE, recipe_schema
+from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.recipe.yaml_file import read_yaml
 from shardmill.release.findings import CHECKS
 from tests.support import ROOT
