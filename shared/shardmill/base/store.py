@@ -232,8 +232,6 @@ class Store:
         """None unless it is there and whole."""
         return None if (data := self.checked(kind, key)) is None else orjson.loads(data)
 
-    put_note, note = put_memo, memo
-
     def sample(self, key: str) -> Any:
         """A piece's sampled records. They are made with its tokens, so a piece that has lost them goes too."""
         if (records := self.memo(key, "samples")) is None:

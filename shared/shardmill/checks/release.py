@@ -1,15 +1,16 @@
 """Runs every check on a release's folder. It needs no recipe and no store."""
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardmill.base.workers import Workers, in_order
+from shardmill.base.workers import Workers
 from shardmill.checks.exclusions import Duplicates, Exclusions, exclusions_from
 from shardmill.checks.fidelity import Sources, check_comparisons
 from shardmill.checks.hashes import Hashing, refuse_escapes
-from shardmill.checks.reports import ReportCache
+from shardmill.checks.reports import ReportCache, shard_reports
 from shardmill.checks.shard import ShardReport, check_shard
 from shardmill.layouts import layout_of
 from shardmill.release.findings import Finding, Verdict
@@ -74,13 +75,11 @@ def check_shards(
         shards = [shard for shard in record.shards if shard.split == split]
         # A shard's check reads the layout's switches, and none of its figures, which grow with the set.
         bare = record.but(shards=(), details={k: v for k, v in record.details.items() if isinstance(v, bool)})
-        calls = ((folder, index.tokenizer, bare, shard, exclusions, sources) for shard in shards)
-        reports = (
-            cache.reports(workers, bare, shards, exclusions, calls)
-            if cache
-            else in_order(workers, check_shard, calls)
+        check = functools.partial(
+            check_shard, folder, index.tokenizer, bare, exclusions=exclusions, sources=sources
         )
-        return zip(shards, reports, strict=True)
+        entries = cache.entries(bare, shards, exclusions) if cache else None
+        return zip(shards, shard_reports(workers, check, shards, entries), strict=True)
 
     validation = {
         name: list(read(record, "validation", exclusions_from([], [], index)))

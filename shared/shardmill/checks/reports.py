@@ -4,7 +4,7 @@ import contextlib
 import io
 import pickle
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ import orjson
 
 from shardmill.base.digests import bytes_digest, digest, engine_sha256
 from shardmill.base.disk import write_whole
-from shardmill.base.workers import Workers, in_order
+from shardmill.base.workers import Pickled, Workers, in_order
 from shardmill.checks.exclusions import DocumentHashes, Exclusions
-from shardmill.checks.shard import ShardReport, check_shard
+from shardmill.checks.shard import ShardReport
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, SetRecord, ShardRecord
 
@@ -33,33 +33,43 @@ class ReportCache:
         self._folder, self._untouched, self._inputs = folder, untouched, inputs
         self._used: set[Path] = set()
 
-    def reports(
-        self,
-        workers: Workers,
-        record: SetRecord,
-        shards: list[ShardRecord],
-        exclusions: Exclusions,
-        calls: Iterable[tuple[Any, ...]],
-    ) -> Iterator[ShardReport]:
-        """`calls` are the arguments of `check_shard` for each of the shards."""
+    def entries(
+        self, record: SetRecord, shards: list[ShardRecord], exclusions: Exclusions
+    ) -> list[tuple[Path, bool]]:
+        """For each shard: where its report is kept, and whether one that is there still holds."""
         rules = record.model_dump(mode="json", exclude=_UNREAD), bytes_digest(pickle.dumps(exclusions))
         common = digest(engine_sha256(), self._inputs, rules)
         paths = [self._folder / digest(common, shard.model_dump()) for shard in shards]
         self._used.update(paths)
         trusted = (all(file in self._untouched for file in shard.files.values()) for shard in shards)
-        return in_order(workers, _report, zip(paths, trusted, calls, strict=True))
+        return list(zip(paths, trusted, strict=True))
 
     def discard_others(self) -> None:
         for path in set(self._folder.glob("*")) - self._used:
             path.unlink()
 
 
-def _report(path: Path, trusted: bool, arguments: tuple[Any, ...]) -> ShardReport:
-    if trusted:
+def shard_reports(
+    workers: Workers,
+    check: Callable[[ShardRecord], ShardReport],
+    shards: list[ShardRecord],
+    entries: list[tuple[Path, bool]] | None,
+) -> Iterator[ShardReport]:
+    shared = Pickled(check)
+    own: Sequence[tuple[Path | None, bool]] = entries or [(None, False)] * len(shards)
+    return in_order(
+        workers, _report, ((shared, shard, *entry) for shard, entry in zip(shards, own, strict=True))
+    )
+
+
+def _report(
+    check: Callable[[ShardRecord], ShardReport], shard: ShardRecord, path: Path | None, trusted: bool
+) -> ShardReport:
+    if path and trusted:
         with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             return _load(path)
-    report = check_shard(*arguments)
-    if all(finding.is_note for finding in report.findings):
+    report = check(shard)
+    if path and all(finding.is_note for finding in report.findings):
         _save(path, report)
     return report
 

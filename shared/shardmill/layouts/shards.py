@@ -23,7 +23,7 @@ from shardmill.base.models import Stored
 from shardmill.base.store import Store
 from shardmill.release.index import Counts, ShardContents, ShardRecord, Split
 from shardmill.shard_formats import Malformed
-from shardmill.shard_formats.spans import CONTINUED, HEADLESS, SPAN, UNFINISHED  # noqa: F401
+from shardmill.shard_formats.spans import CONTINUED, SPAN
 
 
 class Unreadable(Exception):

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.mapping import mapped
-from shardmill.base.numbers import MISSHAPEN, natural, weight_of, whole_number  # noqa: F401
-from shardmill.shard_formats.release import LARGEST_JSON, LOCK_FILE, MANIFEST_FILE  # noqa: F401
+from shardmill.shard_formats.release import LARGEST_JSON, MANIFEST_FILE
 
 KEPT = 8192  # Linux gives a process 65,530 maps
 RECENT = 64

@@ -309,4 +309,3 @@ class RowsSet(ShardedSet):
 
 
 LAYOUTS: dict[str, type[StoredSet]] = {each.layout: each for each in (FlatSet, PackedSet, RowsSet)}
-Layout = StoredSet

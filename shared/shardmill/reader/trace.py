@@ -41,9 +41,6 @@ class TracedDocument(TypedDict):
     text: str | None  # None where the tokenizer's library is not installed
 
 
-Document = TracedDocument
-
-
 class Origins:
     """The lock's account of where the spans' `file`, `piece` and `row` are."""
 
