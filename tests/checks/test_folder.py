@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -12,22 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.workers import NoWorkers
 from shardmill.checks.folder import check_folder
 from shardmill.release.findings import CHECKS
 from shardmill.release.manifest import MANIFEST_FILE, files_in
 from tests.reader.releases import damage_bytes, damage_json, edit_json, list_hashes, restored
 
 
-class InProcess:
-    count = 1
-
-    def submit(self, task, *arguments):
-        (future := Future()).set_result(task(*arguments))
-        return future
-
-
 def failures(folder):
-    return {(found.check, found.file) for found in check_folder(folder, InProcess()).verdict.failures()}
+    return {(found.check, found.file) for found in check_folder(folder, NoWorkers()).verdict.failures()}
 
 
 def write_flat(folder):
@@ -148,7 +140,7 @@ def test_damage_to_an_original_is_found(originals, file, damage, check, message)
     folder = originals / file.partition("/")[0]
     assert not failures(folder)
     damage(originals / file)
-    found = check_folder(folder, InProcess()).verdict.failures(check=check)
+    found = check_folder(folder, NoWorkers()).verdict.failures(check=check)
     assert any(message in finding.message for finding in found), found
 
 

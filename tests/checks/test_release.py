@@ -126,13 +126,13 @@ def test_a_faulty_writer_fails_the_build_and_leaves_the_previous_release(built, 
 
     whole = snapshot(built.out)
     built.jsonl("web.jsonl", texts(90))
-    cuts = plan._cuts
+    runs = plan._runs
 
     def with_the_tail_first_too(*arguments):
-        first, *rest = cuts(*arguments)
-        return [rest[-1]._replace(name=first.name), *rest]
+        first, *rest = runs(*arguments)
+        return [rest[-1]._replace(shard=first.shard), *rest]
 
-    monkeypatch.setattr(plan, "_cuts", with_the_tail_first_too)
+    monkeypatch.setattr(plan, "_runs", with_the_tail_first_too)
     outcome = build(load_recipe(built.path), built.settings())
     assert {finding.check for finding in outcome.verdict.failures()} == {"token_counts", "exclusions"}
     assert snapshot(built.out) == whole

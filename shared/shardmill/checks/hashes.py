@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 
 from shardmill.base.digests import file_sha256
@@ -14,7 +15,6 @@ from shardmill.release.findings import Finding
 from shardmill.release.manifest import MANIFEST_FILE, UNLISTED, files_in, read_manifest
 
 WRONG_HASH = f"does not have the SHA-256 in {MANIFEST_FILE}"
-SMALL = 1 << 20  # a smaller file is hashed sooner than it is handed to a worker
 
 
 class Hashing:
@@ -22,37 +22,26 @@ class Hashing:
 
     def __init__(self, folder: Path, workers: Workers, known: Collection[str] = ()) -> None:
         """The listed hashes of the `known` files were taken from the bytes that they hold now."""
-        self._known = known
-        self._folder, self._present = folder, set(files_in(folder))
-        self._listed = read_manifest(folder)
+        self._present, self._listed = set(files_in(folder)), read_manifest(folder)
         statuses = {name: status for name in self._listed if (status := _file_status(f"{folder}/{name}"))}
-        self._inodes = {name: (status.st_dev, status.st_ino) for name, status in statuses.items()}
-        large = {
-            self._inodes[name]: name
-            for name, status in statuses.items()
-            if status.st_size > SMALL and name not in known
-        }
-        by_size = sorted(large.items(), key=lambda item: -statuses[item[1]].st_size)
-        self._started = {inode: workers.submit(file_sha256, folder / name) for inode, name in by_size}
+        self._missing = self._listed.keys() - statuses.keys()
+        by_inode, self._started = dict[tuple[int, int], Future[str]](), dict[str, Future[str]]()
+        for name in sorted(statuses.keys() - known, key=lambda name: -statuses[name].st_size):
+            if (inode := (statuses[name].st_dev, statuses[name].st_ino)) not in by_inode:
+                by_inode[inode] = workers.submit(file_sha256, folder / name)
+            self._started[name] = by_inode[inode]
 
     def findings(self) -> Iterator[Finding]:
         for name, listed in self._listed.items():
-            if fault := self._fault(name, listed):
-                yield Finding("hash_integrity", name, fault)
+            try:
+                if name in self._missing:
+                    yield Finding("hash_integrity", name, "is missing")
+                elif name in self._started and self._started[name].result() != listed:
+                    yield Finding("hash_integrity", name, WRONG_HASH)
+            except OSError as error:
+                yield Finding("hash_integrity", name, f"cannot be read: {error.strerror}")
         for name in sorted(self._present - {*self._listed, *UNLISTED}):
             yield Finding("hash_integrity", printable(name), f"is not listed in {MANIFEST_FILE}")
-
-    def _fault(self, name: str, listed: str) -> str | None:
-        if name not in self._inodes:
-            return "is missing"
-        if name in self._known:
-            return None
-        try:
-            started = self._started.get(self._inodes[name])
-            found = started.result() if started else file_sha256(self._folder / name)
-        except OSError as error:
-            return f"cannot be read: {error.strerror}"
-        return None if found == listed else WRONG_HASH
 
 
 def _file_status(path: str) -> os.stat_result | None:

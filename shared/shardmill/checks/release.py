@@ -10,8 +10,8 @@ from shardmill.base.workers import Workers
 from shardmill.checks.exclusions import Duplicates, Exclusions, exclusions_from
 from shardmill.checks.fidelity import Sources, check_comparisons
 from shardmill.checks.hashes import Hashing, refuse_escapes
-from shardmill.checks.reports import ReportCache, shard_reports
-from shardmill.checks.shard import ShardReport, check_shard
+from shardmill.checks.reports import ReportCache
+from shardmill.checks.shard import ShardReport, check_shard, compare_shard
 from shardmill.layouts import layout_of
 from shardmill.release.findings import Finding, Verdict
 from shardmill.release.index import INDEX_FILE, Counts, Index, SetRecord, ShardRecord, lane_totals
@@ -28,7 +28,7 @@ class SetReport:
 
     def add(self, shard: ShardRecord, report: ShardReport) -> None:
         self.findings += report.findings
-        self.counted[shard.index] = report.counted
+        self.counted.setdefault(shard.index, {}).update(report.counted)
         self.compared.update(report.compared)
 
 
@@ -75,11 +75,15 @@ def check_shards(
         shards = [shard for shard in record.shards if shard.split == split]
         # A shard's check reads the layout's switches, and none of its figures, which grow with the set.
         bare = record.but(shards=(), details={k: v for k, v in record.details.items() if isinstance(v, bool)})
-        check = functools.partial(
-            check_shard, folder, index.tokenizer, bare, exclusions=exclusions, sources=sources
-        )
-        entries = cache.entries(bare, shards, exclusions) if cache else None
-        return zip(shards, shard_reports(workers, check, shards, entries), strict=True)
+        given = folder, index.tokenizer, bare
+        checks = [functools.partial(check_shard, *given, exclusions=exclusions, sources=sources)]
+        if sources and 2 * len(shards) <= workers.count:  # or half of the workers would wait
+            checks = [
+                functools.partial(checks[0], sources=None),
+                functools.partial(compare_shard, *given, sources=sources),
+            ]
+        reports = (cache or ReportCache()).reports(workers, [*checks], bare, shards, exclusions)
+        return zip((shard for shard in shards for _ in checks), reports, strict=True)
 
     validation = {
         name: list(read(record, "validation", exclusions_from([], [], index)))

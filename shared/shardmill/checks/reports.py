@@ -4,7 +4,7 @@ import contextlib
 import io
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -25,41 +25,42 @@ _UNREAD = {"lanes": {"__all__": {"account", "funnel", "fates", "weight", "compar
 
 
 class ReportCache:
-    def __init__(self, folder: Path, untouched: Collection[str], inputs: str) -> None:
-        """`untouched` are the files that are as the last check saw them.
+    def __init__(self, folder: Path | None = None, untouched: Collection[str] = (), inputs: str = "") -> None:
+        """Without a `folder` nothing is kept. `untouched` are the files that are as the last check saw them.
 
         `inputs` is a digest of whatever else the checks read: the tokenizer, held-out texts and lanes' options.
         """
         self._folder, self._untouched, self._inputs = folder, untouched, inputs
-        self._used: set[Path] = set()
+        self._used: set[Path | None] = set()
 
-    def entries(
-        self, record: SetRecord, shards: list[ShardRecord], exclusions: Exclusions
-    ) -> list[tuple[Path, bool]]:
-        """For each shard: where its report is kept, and whether one that is there still holds."""
+    def reports(
+        self,
+        workers: Workers,
+        checks: list[Callable[[ShardRecord], ShardReport]],
+        record: SetRecord,
+        shards: list[ShardRecord],
+        exclusions: Exclusions,
+    ) -> Iterator[ShardReport]:
+        """For each shard, the report of each of `checks`. Those know the `record` and the `exclusions`."""
         rules = record.model_dump(mode="json", exclude=_UNREAD), bytes_digest(pickle.dumps(exclusions))
-        common = digest(engine_sha256(), self._inputs, rules)
-        paths = [self._folder / digest(common, shard.model_dump()) for shard in shards]
-        self._used.update(paths)
-        trusted = (all(file in self._untouched for file in shard.files.values()) for shard in shards)
-        return list(zip(paths, trusted, strict=True))
+        common, shared = digest(engine_sha256(), self._inputs, rules, len(checks)), list(map(Pickled, checks))
+        calls = [
+            (
+                check,
+                shard,
+                self._folder and self._folder / digest(common, number, shard.model_dump()),
+                all(file in self._untouched for file in shard.files.values()),
+            )
+            for shard in shards
+            for number, check in enumerate(shared)
+        ]
+        self._used.update(path for _, _, path, _ in calls)
+        return in_order(workers, _report, calls)
 
     def discard_others(self) -> None:
-        for path in set(self._folder.glob("*")) - self._used:
-            path.unlink()
-
-
-def shard_reports(
-    workers: Workers,
-    check: Callable[[ShardRecord], ShardReport],
-    shards: list[ShardRecord],
-    entries: list[tuple[Path, bool]] | None,
-) -> Iterator[ShardReport]:
-    shared = Pickled(check)
-    own: Sequence[tuple[Path | None, bool]] = entries or [(None, False)] * len(shards)
-    return in_order(
-        workers, _report, ((shared, shard, *entry) for shard, entry in zip(shards, own, strict=True))
-    )
+        for path in self._folder.glob("*") if self._folder else ():
+            if path not in self._used:
+                path.unlink()
 
 
 def _report(

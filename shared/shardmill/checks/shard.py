@@ -1,5 +1,6 @@
 """The task that reads one shard, once, and applies every check to it."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,11 +51,26 @@ def check_shard(
         findings += [Finding(check, error.file, error.cause) for check in {error.check, *layout.shard_checks}]
     else:
         findings += _compare(shard, counts, slots, fingerprint.value())
-    first_of_each = {(f.check, f.file, f.message.partition(" at token")[0]): f for f in reversed(findings)}
-    report.findings = sorted((finding.at(shard.index) for finding in first_of_each.values()), key=str)
+    report.findings = _first_of_each(findings, shard)
     report.counted = dict(zip(shard.lanes, counts, strict=True))
     report.compared = dict(comparison.compared) if comparison else {}
     return report
+
+
+def compare_shard(
+    folder: Path, tokenizer: TokenizerRecord, record: SetRecord, shard: ShardRecord, sources: Sources
+) -> ShardReport:
+    """Only what `sources` add to `check_shard`, so that another worker can do it at the same time."""
+    comparison, findings = ShardComparison(sources, tokenizer, record.name, shard), list[Finding]()
+    with contextlib.suppress(Unreadable):  # which `check_shard` reports
+        for block in layout_of(record).read(folder, shard):
+            findings += comparison.check(block)
+    return ShardReport(_first_of_each(findings, shard), dict(comparison.compared))
+
+
+def _first_of_each(findings: list[Finding], shard: ShardRecord) -> list[Finding]:
+    first = {(f.check, f.file, f.message.partition(" at token")[0]): f for f in reversed(findings)}
+    return sorted((finding.at(shard.index) for finding in first.values()), key=str)
 
 
 def _check_block(

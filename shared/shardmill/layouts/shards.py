@@ -50,6 +50,18 @@ class Block:
     def trained(self) -> np.ndarray:
         return self.stops - self.starts if self.mask is None else sums_of(self.mask, self.starts, self.stops)
 
+    @cached_property
+    def gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """The start and stop of each stretch outside the spans. Ids cannot tell padding where PAD is EOS."""
+        starts, stops = np.append(0, self.stops), np.append(self.starts, len(self.ids))
+        return starts[stops > starts], stops[stops > starts]
+
+    @cached_property
+    def padding(self) -> np.ndarray:
+        """The slots in the gaps."""
+        starts, sizes = self.gaps[0], self.gaps[1] - self.gaps[0]
+        return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
     def counts(self, lanes: int) -> list[Counts]:
         columns = [self.spans["flags"] & CONTINUED == 0, self.spans["length"], self.trained]
         sums = [
@@ -105,6 +117,8 @@ T = TypeVar("T")
 def read_file(folder: Path, file: str, decode: Callable[[memoryview], T]) -> T:
     try:
         return decode(mapped_file(folder / file))
+    except FileNotFoundError:
+        raise Unreadable(file, "is missing") from None
     except OSError as error:
         raise Unreadable(file, f"cannot be read: {error.strerror}") from None
     except Malformed as error:
@@ -179,10 +193,6 @@ class Section(Unit):
         """What `write` would return, with nothing written."""
         raise NotImplementedError
 
-    def from_start(self) -> Unit:
-        """The same documents, in files of their own."""
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class JoinedUnit(Unit):
@@ -203,7 +213,7 @@ class JoinedUnit(Unit):
         return [shard.sources()[0] for shard in self.shards]
 
     def only(self, position: int) -> Unit:
-        return self.shards[position].from_start()
+        return self.shards[position].only(0)
 
     def write(self, store: Store, folder: Path) -> list[ShardContents]:
         return [contents for shard in self.shards for contents in shard.write(store, folder)]

@@ -30,7 +30,7 @@ def read_local(folder: str | os.PathLike[str], name: str | None, eos_id: int | N
         try:
             if not path.is_dir():
                 raise ShardmillError(f"{os.fspath(folder)} is not a folder.")
-            contents = _read_indexed(path, name) or _read_original(path, name, eos_id)
+            contents = _read_indexed(path, name) or _read_unindexed(path, name, eos_id)
             if _releases_above(path) == before:
                 return contents
         except (ShardmillError, FileNotFoundError):
@@ -123,14 +123,9 @@ def _contents(files: ReleaseFiles, record: dict[str, Any], tokenizer: dict[str, 
     return contents
 
 
-def layouts_in(names: list[str]) -> list[str]:
-    """The layouts that a folder with these entries holds."""
-    return [name for name, layout in LAYOUTS.items() if layout.recognizes(names)]
-
-
-def _read_original(folder: Path, name: str | None, eos_id: int | None) -> StoredSet:
+def _read_unindexed(folder: Path, name: str | None, eos_id: int | None) -> StoredSet:
     names = sorted(os.listdir(folder))
-    layouts = layouts_in(names)
+    layouts = [key for key, layout in LAYOUTS.items() if layout.recognizes(names)]
     if not layouts:
         raise ShardmillError(
             f"{folder} holds no set: there is no shardmill.json for it, and no *.u32, shard-*.npz or train_*.npy."

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardmill.base.numbers import MISSHAPEN, natural, weight_of
 from shardmill.shard_formats import Malformed
+from shardmill.shard_formats.release import LARGEST_JSON
 from shardmill.shard_formats.spans import SPAN, spans_file
 
 MANIFEST = "manifest.json"
@@ -95,6 +96,8 @@ class Manifest(NamedTuple):
 
 
 def read_manifest(file: bytes | memoryview) -> Manifest:
+    if len(file) > LARGEST_JSON:
+        raise Malformed(f"has more than {LARGEST_JSON:,} bytes")
     try:
         found = json.loads(bytes(file))
         tails = dict.fromkeys(found["tokens"], found["val_tokens"]) | (found.get("lane_val_tokens") or {})

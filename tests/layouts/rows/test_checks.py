@@ -109,7 +109,7 @@ DAMAGE = {
         "token_counts",
         in_bytes("documents/val_0000.spans", lambda data: data * 2),
     ),
-    "cannot be read": ("token_counts", lambda folder: (folder / "train_0001.npy").unlink()),
+    "is missing": ("token_counts", lambda folder: (folder / "train_0001.npy").unlink()),
     "outside the vocabulary": ("token_counts", put(9999, lambda rows: rows > MASK)),
     "UNK ids that `a` has": ("token_counts", put(UNK, lambda rows: rows > MASK)),
     "has a MASK": ("mask_validity", put(MASK, lambda rows: rows > MASK)),

@@ -7,10 +7,9 @@ from typing import Any
 from shardmill.base.display import table
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
-from shardmill.base.workers import Workers
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.base import Layout, Placed, Planning
-from shardmill.layouts.flat.checks import check_flat, check_manifest, epochs, manifest, weights_of
+from shardmill.layouts.flat.checks import check_manifest, epochs, manifest, weights_of
 from shardmill.layouts.flat.files import read_shard
 from shardmill.layouts.flat.plan import plan_flat
 from shardmill.layouts.shards import Block
@@ -84,10 +83,6 @@ class Flat(Layout[FlatSpec]):
 
     def manifests(self, index: Index, record: SetRecord, lock: Lock) -> dict[str, bytes]:
         return {self.spec.place(MANIFEST): json_bytes(manifest(self.spec, index, record))}
-
-    @staticmethod
-    def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        return check_flat(folder, names)
 
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         weights = weights_of(record)

@@ -1,13 +1,10 @@
-"""`manifest.json`, which the trainer reads, and the rules of a `flat` set, with an index or without one."""
+"""`manifest.json`, which the trainer reads, and the rules of a `flat` set."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from shardmill.base.mapping import mapped_file
 from shardmill.layouts.flat.files import check_of
 from shardmill.layouts.flat.plan import VAL_TOKENS
 from shardmill.layouts.shards import Unreadable, read_file
@@ -15,9 +12,6 @@ from shardmill.recipe.sets import FlatSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Counts, Index, SetRecord
 from shardmill.shard_formats import Malformed, flat
-from shardmill.shard_formats.release import LARGEST_JSON
-
-ENTRIES_READ = 1 << 16
 
 
 def weights_of(record: SetRecord) -> dict[str, float]:
@@ -82,10 +76,9 @@ def check_manifest(
 ) -> Iterator[Finding]:
     file = spec.place(flat.MANIFEST)
     yield from _check_sizes(folder, record, spec.id_bytes)
-    try:
-        found = _read_manifest(folder, file)
-    except Unreadable as error:
-        yield from (Finding(check, file, error.cause) for check in ("token_counts", "mixture_shares"))
+    found, faults = read_manifest(folder, file)
+    if faults:
+        yield from faults
         return
     tokens = {lane: counts.tokens for lane, counts in counted.items()}
     for lane, count in tokens.items():
@@ -129,12 +122,13 @@ def check_manifest(
             yield Finding("mixture_shares", next(iter(paths[lane])), message, True)
 
 
-def _read_manifest(folder: Path, file: str) -> flat.Manifest:
-    if not (folder / file).is_file():
-        raise Unreadable(file, "is missing")
-    if (folder / file).stat().st_size > LARGEST_JSON:
-        raise Unreadable(file, f"has more than {LARGEST_JSON:,} bytes")
-    return read_file(folder, file, flat.read_manifest)
+def read_manifest(folder: Path, file: str) -> tuple[flat.Manifest, list[Finding]]:
+    """One that cannot be used is empty, and comes with findings."""
+    try:
+        return read_file(folder, file, flat.read_manifest), []
+    except Unreadable as error:
+        faults = [Finding(check, file, error.cause) for check in ("token_counts", "mixture_shares")]
+        return flat.Manifest({}, {}, 0, {}, None), faults
 
 
 def _check_sizes(folder: Path, record: SetRecord, id_bytes: int) -> Iterator[Finding]:
@@ -147,88 +141,3 @@ def _check_sizes(folder: Path, record: SetRecord, id_bytes: int) -> Iterator[Fin
     for file, wanted in sizes.items():
         if (size := (folder / file).stat().st_size if (folder / file).is_file() else 0) != wanted:
             yield Finding(check_of(roles[file]), file, f"has {size:,} bytes, not {wanted:,}")
-
-
-def check_flat(folder: Path, names: list[str]) -> Iterator[Finding]:
-    """For a folder with no index."""
-    try:
-        found = _read_manifest(folder, flat.MANIFEST)
-    except Unreadable as error:
-        yield from (Finding(check, error.file, error.cause) for check in ("token_counts", "mixture_shares"))
-        found = flat.Manifest({}, {}, 0, {}, None)
-    else:
-        # A trainer normalizes the weights, and a copy without its withheld lane may not have.
-        if not math.isclose(total := sum(found.weights.values()), 1, abs_tol=1e-6):
-            message = f"has weights that add up to {total:g}, not 1"
-            yield Finding("mixture_shares", flat.MANIFEST, message, is_note=0 < total < 1)
-    id_bytes = flat.id_bytes_in(names) or 4
-    suffix = flat.file_names("", False, id_bytes)["ids"]
-    lanes = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
-    for lane in found.weights:
-        if lane not in lanes:
-            yield Finding(
-                "mixture_shares", flat.MANIFEST, f"weights {lane!r}, which has no {suffix} file beside it"
-            )
-    for lane in lanes:
-        yield from _check_lane(folder, flat.files_among(names, lane, id_bytes), lane, id_bytes, found)
-
-
-def _check_lane(
-    folder: Path, files: dict[str, str], lane: str, id_bytes: int, found: flat.Manifest
-) -> Iterator[Finding]:
-    contents, file = {}, files["ids"]
-    for role, name in files.items():
-        try:
-            contents[role] = mapped_file(folder / name)
-        except OSError as error:
-            yield Finding(check_of(role), name, f"is missing or cannot be read: {error.strerror}")
-            return
-    size = len(contents["ids"])
-    if lane not in found.tokens:
-        yield Finding(
-            "token_counts", file, f"is not in the `tokens` of {flat.MANIFEST}", lane not in found.weights
-        )
-    elif size != id_bytes * found.tokens[lane]:
-        yield Finding("token_counts", file, f"has {size:,} bytes, not {id_bytes * found.tokens[lane]:,}")
-    if lane in found.weights and size // id_bytes < found.tails.get(lane, found.val_tokens) + 2:
-        yield Finding("mixture_shares", file, "is shorter than its tail and one window")
-    if "mask" not in files:
-        return
-    mask, entries = np.frombuffer(contents["mask"], "u1"), contents["starts"]
-    if len(mask) != size // id_bytes:
-        yield Finding(
-            "mask_validity", files["mask"], f"has {len(mask):,} values for {size // id_bytes:,} tokens"
-        )
-    elif mask.max(initial=0) > 1:
-        yield Finding("mask_validity", files["mask"], f"is neither 0 nor 1 at token {mask.argmax():,}")
-    elif not entries or len(entries) % 8:
-        yield Finding("mask_validity", files["starts"], "is empty, or not a whole number of entries")
-    else:
-        yield from _check_conversations(mask, np.frombuffer(entries, "<u8"), files["mask"], files["starts"])
-
-
-def _check_conversations(
-    mask: np.ndarray, starts: np.ndarray, mask_file: str, starts_file: str
-) -> Iterator[Finding]:
-    if starts[0]:
-        yield Finding("mask_validity", starts_file, "does not begin with 0")
-    for first in range(0, len(starts), ENTRIES_READ):
-        own, after = starts[first : first + ENTRIES_READ], first + ENTRIES_READ
-        stop = int(starts[after]) if after < len(starts) else len(mask)
-        wrong = (own >= np.append(own[1:], np.uint64(stop))) | (own >= len(mask))
-        if wrong.any():
-            yield Finding(
-                "mask_validity", starts_file, f"is out of order or range at entry {first + wrong.argmax():,}"
-            )
-            return
-        own = own.astype(np.int64)
-        faults = {
-            "trains the first token of": mask[own] != 0,
-            "trains nothing in": np.maximum.reduceat(mask[:stop], own) == 0,
-        }
-        for fault, where in faults.items():
-            if where.any():
-                yield Finding(
-                    "mask_validity", mask_file, f"{fault} the conversation at token {own[where][0]:,}"
-                )
-                return

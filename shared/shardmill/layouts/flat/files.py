@@ -65,7 +65,7 @@ class FlatUnit(Section):
     def contents(self, store: Store) -> ShardContents:
         return self._contents(self._read(store))
 
-    def from_start(self) -> "FlatUnit":
+    def only(self, position: int) -> "FlatUnit":
         return replace(self, start=0, first_span=0)
 
     def _ranges(self) -> dict[str, tuple[int, int]]:

@@ -61,9 +61,6 @@ def cut(lengths: np.ndarray, held: int, size: int) -> Iterator[tuple[slice, int]
 
     A shard ends with the document that brings it to `size` tokens. Yields each shard's documents and their tokens.
     """
-    if len(lengths) and held + (tokens := int(lengths.sum(dtype=np.int64))) < size:  # as for most pieces
-        yield slice(0, len(lengths)), tokens
-        return
     bounds, start = bounds_of(lengths), 0
     while start < len(lengths):
         stop = min(len(lengths), int(np.searchsorted(bounds, bounds[start] + size - held)))

@@ -10,7 +10,6 @@ import numpy as np
 
 from shardmill.base.display import table
 from shardmill.base.errors import ShardmillError
-from shardmill.base.workers import Workers
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.rows.checks import (
@@ -18,18 +17,15 @@ from shardmill.layouts.rows.checks import (
     check_rates,
     check_shares,
     listed_unknown,
-    read_unindexed,
     shares_of,
 )
 from shardmill.layouts.rows.files import UNKNOWN, pad_id, read_shard
 from shardmill.layouts.rows.plan import plan_rows
 from shardmill.layouts.shards import Block
 from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, power_below
-from shardmill.layouts.unindexed import check_shards
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
-from shardmill.shard_formats.rows import NAME
 
 # With more files than this, neighbours from one corpus share a line.
 FILES_LISTED = 64
@@ -162,10 +158,6 @@ class Rows(Layout[RowsSpec]):
     ) -> Iterable[Finding]:
         yield from check_shares(self.spec, record, lane_totals(counted.values()))
         yield from check_rates(self.spec, folder, index.tokenizer, record)
-
-    @staticmethod
-    def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        return check_shards(folder, names, NAME, read_unindexed, workers)
 
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         shares = shares_of({lane: counts.tokens for lane, counts in record.totals().items()})

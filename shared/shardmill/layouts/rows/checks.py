@@ -14,16 +14,13 @@ from shardmill.layouts.rows.files import (
     figures_of,
     file_names,
     pad_id,
-    padding,
     read_shard,
     unk_id,
 )
 from shardmill.layouts.shards import Block, Unreadable
-from shardmill.layouts.unindexed import Fault
 from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import INDEX_FILE, Counts, SetRecord, ShardRecord, TokenizerRecord
-from shardmill.shard_formats import rows as rows_format
 
 FALSE_ALARM = 1e-9  # at most this share of fair releases falls outside the short-row bounds
 
@@ -47,14 +44,13 @@ def check_block(
 def _faults(
     width: int, tokenizer: TokenizerRecord, shard: ShardRecord, block: Block
 ) -> Iterator[tuple[np.ndarray, str]]:
-    special, pad, (starts, stops) = tokenizer.special, pad_id(tokenizer), padding(block)
+    special, pad, (starts, stops) = tokenizer.special, pad_id(tokenizer), block.gaps
     if "mask" in special:
         yield np.flatnonzero(block.ids == special["mask"]), "a MASK"
     if shard.split != "train":
         yield starts, "padding in the validation split"
     yield starts[(stops % width != 0) | (stops - starts >= width)], "padding that is not the suffix of a row"
-    sizes = stops - starts
-    outside = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    outside = block.padding
     yield outside[block.ids[outside] != pad], "an id other than PAD outside every document"
     if pad is not None and pad not in [special.get(name) for name in ("bos", "eos", "unk")]:
         inside = block.ids == pad
@@ -125,9 +121,3 @@ def check_rates(
 def listed_unknown(record: SetRecord) -> dict[str, int]:
     listed = record.details.get(UNKNOWN)
     return {lane: n for lane, n in listed.items() if isinstance(n, int)} if isinstance(listed, dict) else {}
-
-
-def read_unindexed(file: memoryview) -> tuple[int, int, list[Fault]]:
-    """No rule applies to the ids, since only an index says which are PAD and MASK."""
-    count, width = rows_format.decode(file).shape
-    return count, width, []

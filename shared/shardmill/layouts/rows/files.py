@@ -1,6 +1,6 @@
 """Writes a shard's .npy and documents files, and reads them back. Either costs twice the shard in memory."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -35,15 +35,9 @@ def pad_id(tokenizer: TokenizerRecord) -> int | None:
     return tokenizer.special.get("pad", tokenizer.special.get("eos"))
 
 
-def padding(block: Block) -> tuple[np.ndarray, np.ndarray]:
-    """The start and stop of each stretch outside the spans. Ids cannot tell it where PAD is EOS."""
-    starts, stops = np.append(0, block.stops), np.append(block.starts, len(block.ids))
-    return starts[stops > starts], stops[stops > starts]
-
-
 def figures_of(block: Block, unk: int | None) -> dict[str, int]:
     unknown = {} if unk is None else {UNKNOWN: int(np.count_nonzero(block.ids == unk))}
-    return {SHORT: len(padding(block)[0]), **unknown}
+    return {SHORT: len(block.gaps[0]), **unknown}
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,12 @@ class RowsUnit(Unit):
     @cached_property
     def key(self) -> str:
         return digest(
-            "rows", VERSION, [tuple(run) for run in self.runs], astuple(self.grid), self.pad, self.unk
+            "rows",
+            VERSION,
+            [tuple(run) for run in self.runs],
+            [*vars(self.grid).values()],
+            self.pad,
+            self.unk,
         )
 
     def sources(self) -> list[list[tuple[int, int, int]]]:
