@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from shardmill.base.errors import ShardmillError
@@ -17,7 +19,15 @@ def test_a_page_replaces_only_an_earlier_page(project, shardmill):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_no_flag_seems_to_take_a_value(shardmill, command):
+def test_the_help_shows_no_python_types(shardmill, command):
     text = shardmill(command, "--help")
     assert "--help" in text
-    assert "<bool>" not in text
+    assert not re.search(r"<(bool|str|int|dir)|x>=|\{", text)
+
+
+def test_a_name_stands_for_its_release(project, shardmill):
+    project.recipe({"web": project.jsonl("data.jsonl", texts(9))})
+    project.build()
+    for command, *rest in [["inspect"], ["verify"], ["trace", "--step=0", "--batch-size=1", "--seq-len=9"]]:
+        assert shardmill(command, "demo", *rest) == shardmill(command, "out/demo", *rest)
+    assert "is ready" in shardmill("export", "demo", "exported", "--to", "parquet")

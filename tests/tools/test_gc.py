@@ -151,6 +151,23 @@ def test_the_copies_of_a_table_in_use_are_kept(project, shardmill, name):
     assert shardmill.json("gc")["bytes"] == 0
 
 
+def test_the_copy_of_a_compressed_text_is_kept_over_two_builds_and_goes_with_its_file(project, shardmill):
+    def write(tag):
+        (project.folder / "web.txt.gz").write_bytes(gzip.compress("\n".join(texts(40, tag)).encode()))
+
+    write("first")
+    project.recipe({"web": "web.txt.gz"})
+    project.build()
+    first = stored(project, "blobs")
+    for _ in range(2):
+        assert first and shardmill.json("gc")["freed"]["blobs"]["count"] == 0
+        assert project.build(recheck=True).tokenized == 0
+    write("other")
+    project.build(allow_shrink=True)
+    shardmill("gc")
+    assert stored(project, "blobs") and first.isdisjoint(stored(project, "blobs"))
+
+
 def test_it_frees_room_on_a_disk_that_takes_no_more(project):
     for number in range(40):  # many small files, which the store packs
         project.jsonl(f"web/{number}.jsonl", texts(3, f"file{number}"))

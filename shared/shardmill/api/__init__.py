@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardmill.api.recipes import RecipeLike
-from shardmill.api.results import ChecksFailed, Release, Verification
+from shardmill.api.results import FAILURES_SHOWN, ChecksFailed, Release, Verification
 from shardmill.api.session import Folder, check_workers, open_session
+from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError
 from shardmill.base.notes import PREFIX
 from shardmill.base.progress import Progress
@@ -62,7 +63,8 @@ def build(
         allow_shrink=allow_shrink,
     ) as session:
         if not (release := session.build()):
-            raise ChecksFailed.of(release)
+            folder, shown = os.path.relpath(release.folder), listed(release.failures, FAILURES_SHOWN)
+            raise ChecksFailed(f"A check failed, so {folder} was left as it was. {shown}.", release)
         for note in [*release.warnings, *release.notes]:
             session.progress.say(PREFIX + note)
     return release

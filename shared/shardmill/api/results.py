@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardmill.api.history import Build
 from shardmill.base.display import counted, listed, printable
 from shardmill.base.errors import ShardmillError
+from shardmill.building.release import Outcome
 from shardmill.layouts.report import Report
 from shardmill.release.findings import CHECKS, Verdict
 
@@ -21,32 +21,20 @@ LANE_KEYS = ("records", "documents", "tokens", "trained_tokens", "requested", "a
 
 class _Checked:
     def __init__(self, folder: Path, verdict: Verdict) -> None:
-        self._folder, self.verdict = folder, verdict
-
-    @property
-    def folder(self) -> Path:
+        self.verdict = verdict
+        self.folder: Path = folder
         """The release's path."""
-        return self._folder
-
-    @property
-    def passed(self) -> bool:
+        self.passed: bool = verdict.passed
         """Whether no check failed."""
-        return self.verdict.passed
-
-    @property
-    def digest(self) -> str:
+        self.digest: str = verdict.digest
         """A hash of the bytes that the checks read, which names the release."""
-        return self.verdict.digest
+        self.failures: list[str] = [f"{finding.check}: {finding}" for finding in verdict.failures()]
+        """What the failed checks found, each with its file."""
 
     @property
     def checks(self) -> dict[str, bool | None]:
         """Whether each check passed. None if it could not run."""
         return {check: not self.verdict.failures(check=check) for check in CHECKS}
-
-    @property
-    def failures(self) -> list[str]:
-        """What the failed checks found, each with its file."""
-        return [f"{finding.check}: {finding}" for finding in self.verdict.failures()]
 
     @property
     def warnings(self) -> list[str]:
@@ -74,49 +62,28 @@ class _Checked:
 class Release(_Checked):
     """A built release. It is a path too, so `open_set` and `verify` take it as it is."""
 
-    def __init__(self, build: Build, seconds: float = 0) -> None:
-        self._outcome, self._seconds = build.outcome, seconds
-        super().__init__(build.outcome.folder, build.outcome.verdict)
-
-    @property
-    def name(self) -> str:
+    def __init__(self, outcome: Outcome, seconds: float) -> None:
+        super().__init__(outcome.folder, outcome.verdict)
+        self._outcome, self._seconds = outcome, seconds
+        self.name: str = outcome.index.name
         """The recipe's name."""
-        return self._outcome.index.name
-
-    @property
-    def changed(self) -> bool:
+        self.changed: bool = outcome.changed
         """Whether the folder holds another release than before."""
-        return self._outcome.changed
-
-    @property
-    def changes(self) -> list[str]:
+        self.changes: list[str] = outcome.changes
         """What was different about the inputs."""
-        return self._outcome.changes
-
-    @property
-    def edits(self) -> list[str]:
+        self.edits: list[str] = list(map(str, outcome.edits))
         """The recipe's keys that changed, with both values."""
-        return list(map(str, self._outcome.edits))
-
-    @property
-    def held(self) -> bool:
+        self.held: bool = outcome.held
         """Whether a rollback kept the build from running."""
-        return self._outcome.held
-
-    @property
-    def tokenized(self) -> int:
+        self.tokenized: int = outcome.tokenized
         """How many pieces of input, of about 4 MiB, had to be tokenized. 0 if the store had them all."""
-        return self._outcome.tokenized
+        self.notes: list[str] = outcome.index.notes_on()
+        """The build's own notes, on what is right and could be better."""
 
     @property
     def warnings(self) -> list[str]:
         """Each source's `notice`, and the notes of checks that passed."""
         return [*self._report.notices(), *super().warnings]
-
-    @property
-    def notes(self) -> list[str]:
-        """The build's own notes, on what is right and could be better."""
-        return self._outcome.index.notes_on()
 
     @property
     def lanes(self) -> list[dict[str, Any]]:
@@ -176,17 +143,10 @@ class Verification(_Checked):
 
     def __init__(self, verified: "Verified") -> None:
         super().__init__(verified.root, verified.verdict)
-        self._verified = verified
-
-    @property
-    def skipped(self) -> dict[str, str]:
+        self.skipped: dict[str, str] = verified.skipped
         """The checks that could not run, and why."""
-        return self._verified.skipped
-
-    @property
-    def partial(self) -> dict[str, str]:
+        self.partial: dict[str, str] = verified.partial
         """The checks that ran in part, and what they left out."""
-        return self._verified.partial
 
     @property
     def checks(self) -> dict[str, bool | None]:
@@ -216,10 +176,3 @@ class ChecksFailed(ShardmillError):
     def __init__(self, message: str, release: Release | None = None) -> None:
         super().__init__(message)
         self.release = release
-
-    @classmethod
-    def of(cls, release: Release) -> "ChecksFailed":
-        shown = listed(release.failures, FAILURES_SHOWN)
-        return cls(
-            f"A check failed, so {os.path.relpath(release.folder)} was left as it was. {shown}.", release
-        )

@@ -39,7 +39,7 @@ class Session(NamedTuple):
     def build(self) -> Release:
         """A failed check raises nothing here. The result is then false."""
         built = build_recorded(OpenRecipe(self.recipe, self.file), self.settings, self.progress)
-        return Release(built, time.monotonic() - self.progress.started)
+        return Release(built.outcome, time.monotonic() - self.progress.started)
 
     def publish(self, **options: Any) -> "Published":
         from shardmill.tools.publish import publish

@@ -103,8 +103,6 @@ class TerminalProgress(Progress):
         if self._live:
             self._line("")
 
-    clear = close
-
     def _line(self, text: str) -> None:
         line = f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}" if self._live else f"{text}\n"
         print(line, end="", file=sys.stderr, flush=True)

@@ -1,13 +1,14 @@
 """`shardmill export`."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardmill.api import commands
 from shardmill.base.terminal import show, show_json, show_table
-from shardmill.cli import JsonOption
+from shardmill.cli import JsonOption, local_folder
 from shardmill.recipe.publish import is_url, shown_url
 from shardmill.tools.export import FORMATS
 from shardmill.tools.summary import show_notes
@@ -17,7 +18,7 @@ def export(
     folder: Annotated[
         str,
         typer.Argument(
-            help="A release, one set's folder, or a published release's URL. For `jsonl`, the recipe."
+            help="A release's folder, name in out/ or URL, or one set's folder. For `jsonl`, the recipe."
         ),
     ],
     target: Annotated[str, typer.Argument(help="A new or empty folder, or an fsspec URL.")],
@@ -64,8 +65,10 @@ def export(
 ) -> None:
     """Write a release's documents in another trainer's format, or the records that it kept as JSON Lines."""
     as_records = to == "jsonl" and not commands.names_release(folder)
-    if not (as_records or is_url(folder) or os.path.isdir(folder)):
-        raise typer.BadParameter(f"{folder!r} is not a folder.", param_hint="FOLDER")
+    if not (as_records or is_url(folder)):
+        folder = str(local_folder(Path(folder)))
+        if not os.path.isdir(folder):
+            raise typer.BadParameter(f"{folder!r} is not a folder.", param_hint="FOLDER")
     if as_records and (
         mix or train_on_prompts or split_at_eos or (seed, tokens, tokenizer_name) != (None,) * 3
     ):

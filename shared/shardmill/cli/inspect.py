@@ -76,7 +76,7 @@ def _show(found: Inspection, lane: str | None) -> None:
         show()
         show_set(each.figures)
         sampled = ", estimated" * any(lengths.sampled for lengths in each.lengths.values())
-        show(f"The shards are {each.fill:.2%} full. Tokens in a document{sampled}:", "bold")
+        show(f"The shards are {each.fill:.2%} full. Lengths in tokens{sampled}:", "bold")
         show_table(*each.sizes())
         _show_funnels(each)
         _show_scores(each)

@@ -11,15 +11,18 @@ from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
 from shardmill.base.numbers import MISSHAPEN
 from shardmill.base.terminal import show, show_json, show_parts, show_table, width
-from shardmill.cli import JsonOption
+from shardmill.cli import JsonOption, local_folder
 from shardmill.reader import Batches, OpenSet, open_set
 from shardmill.reader.files import read_json
 from shardmill.reader.state import NOT_A_STATE, arguments_of
 from shardmill.reader.trace import TracedDocument
+from shardmill.recipe.publish import is_url
 
 
 def trace(
-    folder: Annotated[str, typer.Argument(help="A set's folder, or a release's folder or URL.")],
+    folder: Annotated[
+        str, typer.Argument(help="A release's folder, name in out/ or URL, or one set's folder.")
+    ],
     step: Annotated[
         int | None, typer.Option(min=0, help="Show this step's documents. The first is 0.")
     ] = None,
@@ -61,7 +64,7 @@ def trace(
         raise ShardmillError("--until goes with --record.")
     options = {"batch_size": batch_size, "world_size": world_size, "seed": seed, "seq_len": seq_len}
     given = {key: value for key, value in options.items() if value is not None}
-    data = open_set(folder, set_name, revision=revision)
+    data = open_set(folder if is_url(folder) else local_folder(Path(folder)), set_name, revision=revision)
     batches = _batches(data, given | ({"shift": False} if no_shift else {}), state)
     if step is not None:
         documents = batches.trace(step, rank)

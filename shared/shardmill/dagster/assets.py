@@ -107,6 +107,7 @@ def _run(step: Step, action: Callable[[Step], Done]) -> Iterator:
     leave = {node.key for node in step.outline.nodes if node.role in later} & selected
     if step.node.role == "hub":  # a build may be under way
         leave = {node.key for node in step.outline.nodes} - {step.node.key}
+    step.session.progress.stage("Updating the UI")
     reconciler = Reconciler(step.context.instance, done.view)
     reconciler.partitions(delete=not _partitioned(step))
     yield from reconciler.events({(step.node.asset, key) for key in done.made}, leave)

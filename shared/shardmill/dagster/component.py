@@ -6,7 +6,7 @@ from typing import Annotated
 
 import dagster as dg
 
-from shardmill.dagster.factory import recipe_definitions as definitions
+from shardmill.dagster.factory import definitions
 
 
 @dataclass

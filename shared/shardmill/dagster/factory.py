@@ -29,7 +29,7 @@ Upstream = dg.AssetsDefinition | dg.AssetSpec | dg.SourceAsset | dg.AssetKey | d
 _RESOURCES = {"shardmill": Compute.configure_at_launch()}
 
 
-def recipe_definitions(
+def definitions(
     recipe: RecipeLike,
     deps: Mapping[str, Upstream | Sequence[Upstream]] | None = None,
     *,

@@ -1,10 +1,8 @@
 """Frees what no existing release needs, in the store and among the kept releases. Links are never followed."""
 
-import contextlib
 import errno
 import itertools
 import os
-import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,13 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
+from shardmill.base.digests import digest
 from shardmill.base.disk import PARTIAL, locked
-from shardmill.base.errors import DamagedStore, ShardmillError
-from shardmill.base.lock import LOCK_FILE, Lock, PinnedFile
+from shardmill.base.errors import ShardmillError
+from shardmill.base.lock import LOCK_FILE, Lock
 from shardmill.base.models import NewerFormat
-from shardmill.base.store import Store
+from shardmill.base.store import MEMOS, Store
 from shardmill.building.context import Workspace
 from shardmill.building.kept import (
     History,
@@ -29,14 +26,11 @@ from shardmill.building.kept import (
     unlisted,
 )
 from shardmill.building.state import GC_ROOTS_FILE, GcRoots, current_check, record_check
+from shardmill.hub.client import Entry
 from shardmill.lanes.job import SHARED_DIGITS
 from shardmill.release.index import INDEX_FILE, Index
-from shardmill.sources.files import InputFile
-from shardmill.sources.formats.base import PieceRange
-from shardmill.sources.pieces import by_bytes, read_piece
 
 KINDS = ("pieces", "blobs", "notes", "downloads", "work folders", "kept releases", "leftovers")
-_KEY = re.compile(r'"([0-9a-f]{32,64})"')
 _HUB = "downloads/hub"  # copies of upstream files, by their hashes; the other downloads are loaders' caches
 
 
@@ -97,7 +91,7 @@ def _delete(dead: list[Path | _Packed], store: Store, live: "_Live", histories: 
     checks = {work: current_check(work, release) for work, release in live.work.items()}
     for path in (entry for entry in dead if isinstance(entry, Path)):
         shutil.rmtree(path) if _is_folder(path) else path.unlink(missing_ok=True)
-    with _unless_full():
+    try:
         for release, history in histories.items():
             if history != History.of(release):
                 recover_history(release)
@@ -108,13 +102,7 @@ def _delete(dead: list[Path | _Packed], store: Store, live: "_Live", histories: 
                 record_check(work, live.work[work], check.inputs, check.verdict)
         if _is_folder(store.root / "packs"):
             store.packs.repack({f"{entry.kind}/{entry.name}" for entry in dead if isinstance(entry, _Packed)})
-
-
-@contextlib.contextmanager
-def _unless_full() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
+    except OSError as error:  # what could not be written on a full disk is put right by the next `gc`
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
 
@@ -148,9 +136,8 @@ class _Live:
         self.pieces: set[str] = set()
         self.keys: set[str] = set()  # of input pieces, upstream files and held-out texts
         self.origins: set[str] = set()
-        self._sizes: set[int] = set()
-        self._piece_counts: set[int] = set()
-        self._by_first_piece: dict[str, list[PinnedFile]] = {}
+        self._cuts: set[str] = set()  # a digest of each file's list of pieces
+        self._knows_cuts = True
         self._store = workspace.store
         for work in sorted((self._store.root / "releases").glob("*")):
             try:
@@ -180,46 +167,34 @@ class _Live:
         for _, file in lock.files.values():
             self.keys.update(piece.digest for piece in file.pieces)
             self.keys.update(filter(None, [file.version]))
-            self._sizes.add(file.size)
-            self._piece_counts.add(file.piece_count)
-            if file.pieces:
-                self._by_first_piece.setdefault(file.pieces[0].digest, []).append(file)
+        self._knows_cuts &= roots.cuts is not None
+        self._cuts.update(digest(self._store.memo(key)) for key in roots.cuts or ())
 
-    def wants_note(self, note: Any, keys: set[str]) -> bool:
-        """A note's name is a digest of what it answers, so only its value can tell whose it is."""
-        if note is None or not self.releases:
+    def needs(self, memo: Any) -> bool:
+        """A memo's key is a digest of what it answers, so only its value can tell whose it is."""
+        if memo is None or not self.releases:
             return False
-        if isinstance(note, list) and note and isinstance(note[0], dict) and "blob" in note[0]:
-            return self._wants_cut([PieceRange(**span) for span in note])
-        return keys <= self.keys
-
-    def _wants_cut(self, spans: list[PieceRange]) -> bool:
-        if not all(span.blob for span in spans):
-            return spans[-1].stop in self._sizes if by_bytes(spans) else len(spans) in self._piece_counts
-        if not all(self._store.has("blobs", str(span.blob)) for span in spans):
-            return False
-        try:  # a copy is read from the store alone
-            digests = [read_piece(InputFile("", 0, ""), span, self._store).digest for span in spans]
-        except DamagedStore:
-            return False
-        return any(
-            file.piece_count == len(spans) and all(digests[p.number] == p.digest for p in file.pieces)
-            for digest in digests
-            for file in self._by_first_piece.get(digest, ())
-        )
+        match memo:
+            case [{"blob": _}, *_]:  # a file's pieces
+                return digest(memo) in self._cuts or not self._knows_cuts
+            # A piece's digest, or the blob of an archive's members or of a held-out text's hashes.
+            case [int(), str(key)] | [str(key), _, _] if len(key) == len(digest()):
+                return key in self.keys
+            case [list(files), list(), dict()]:  # a Hub repo's files at one commit
+                return all(Entry(*file).hash in self.keys for file in files)
+        return True  # the others are small
 
 
 def _checked(store: Store, live: _Live) -> Iterator[tuple[str, Path | _Packed, bool]]:
     """Each entry's kind, and whether it is needed.
 
-    Notes come first, since they name the blobs to keep.
+    Memos come first, since they name the blobs to keep.
     """
-    blobs = set(live.keys)
-    for path in _stored(store, "notes"):
-        note = store.memo(path.name) if isinstance(path, _Packed) or path.is_file() else None
-        keys = set(_KEY.findall(orjson.dumps(note).decode()))
-        if needed := live.wants_note(note, keys):
-            blobs |= keys
+    blobs = set[str | None](live.keys)
+    for path in _stored(store, MEMOS):
+        memo = store.memo(path.name) if isinstance(path, _Packed) or path.is_file() else None
+        if (needed := live.needs(memo)) and isinstance(memo, list):
+            blobs.update(piece.get("blob") for piece in memo if isinstance(piece, dict))
         yield "notes", path, needed
     for kind, names in (("blobs", blobs), ("pieces", live.pieces)):
         yield from ((kind, path, path.name in names) for path in _stored(store, kind))

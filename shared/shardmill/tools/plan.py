@@ -3,7 +3,6 @@
 It reads the first piece of each source, and hashes local pieces that the store has no note of, up to a limit.
 """
 
-import contextlib
 import itertools
 import math
 import os
@@ -34,7 +33,7 @@ from shardmill.lanes.piece import jobs_of
 from shardmill.layouts import LAYOUTS
 from shardmill.layouts.base import Layout, Planning
 from shardmill.recipe.model import Recipe
-from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.index import INDEX_FILE
 from shardmill.sources.computed import GeneratedFile, LoadedFile
 from shardmill.sources.files import LocalFile
 from shardmill.sources.formats import is_cheap_to_cut
@@ -213,7 +212,7 @@ def _is_local(extent: Extent) -> bool:
 
 
 @dataclass(frozen=True)
-class Disk:
+class DiskNeed:
     holds: str  # "store", "release" or "store and release"
     needed: int  # an estimate, which assumes that every shard is written again
     free: int
@@ -227,7 +226,7 @@ class BuildPlan:
     changes: list[str]
     lanes: dict[str, Forecast]
     kinds: dict[str, str | None]  # None where telling would take a whole file
-    disks: list[Disk]
+    disks: list[DiskNeed]
     warnings: list[str]  # about the sources' files, and what the Hub would refuse
 
 
@@ -257,11 +256,8 @@ def make_plan(recipe: Recipe, settings: Settings, progress: Progress) -> BuildPl
 
 
 def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
-    recipe, old, checked = (
-        context.recipe,
-        _index(context.release),
-        current_check(context.work, context.release),
-    )
+    recipe, checked = context.recipe, current_check(context.work, context.release)
+    exists = (context.release / INDEX_FILE).exists()
     held = rollback_stands(context, inputs)
     up_to_date = held or bool(checked and checked.inputs == inputs.digest and checked.verdict.passed)
     forecasters = {lane: Forecaster(lane, inputs) for lane in recipe.used_lanes if inputs.present(lane)}
@@ -287,20 +283,14 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
     )
     return BuildPlan(
         folder=os.path.relpath(context.release, context.settings.workspace.folder),
-        exists=old is not None,
+        exists=exists,
         up_to_date=up_to_date,
-        changes=[ROLLBACK_STANDS] if held else [] if up_to_date or old is None else _changes(context, inputs),
+        changes=[ROLLBACK_STANDS] if held else [] if up_to_date or not exists else _changes(context, inputs),
         lanes=lanes,
         kinds=kinds,
         disks=_disks(context, store_bytes, 0 if up_to_date else shard_bytes),
         warnings=[note.text for note in inputs.notes.all()] + hub_notes(inputs),
     )
-
-
-def _index(release: Path) -> Index | None:
-    with contextlib.suppress(ShardmillError):  # a build replaces a damaged one
-        return Index.read(release / INDEX_FILE)
-    return None
 
 
 def _forecasts(
@@ -324,13 +314,13 @@ def _changes(context: BuildContext, inputs: Inputs) -> list[str]:
     return changes + [f"Recipe, {edit}." for edit in edits]
 
 
-def _disks(context: BuildContext, store_bytes: int, shard_bytes: int) -> list[Disk]:
+def _disks(context: BuildContext, store_bytes: int, shard_bytes: int) -> list[DiskNeed]:
     """Shards are written in the store and linked into the release, or copied if that is on another disk."""
     store, release = (next(p for p in path.parents if p.exists()) for path in (context.work, context.release))
     free = shutil.disk_usage(store).free
     if store.stat().st_dev == release.stat().st_dev:
-        return [Disk("store and release", store_bytes + shard_bytes, free)]
+        return [DiskNeed("store and release", store_bytes + shard_bytes, free)]
     return [
-        Disk("store", store_bytes + shard_bytes, free),
-        Disk("release", shard_bytes, shutil.disk_usage(release).free),
+        DiskNeed("store", store_bytes + shard_bytes, free),
+        DiskNeed("release", shard_bytes, shutil.disk_usage(release).free),
     ]

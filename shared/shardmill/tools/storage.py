@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from shardmill.base.digests import file_sha256
 from shardmill.base.disk import flush
@@ -127,19 +127,12 @@ class Storage:
                     self.write(aside, data)
                     _link_new(Path(self._path(aside)), Path(self._path(name)))
                 else:
-                    self._create(self._path(name), data)
+                    self._in_folder(name, self._system.pipe_file, data, mode="create")
         except ShardmillError:
             # Stores report a file that exists in many ways, also after a retry of a write that arrived.
             if self.read(name, 1) is None:
                 raise
         return self.read(name, len(data) + 1) == data
-
-    def _create(self, path: str, data: bytes) -> None:
-        try:
-            self._system.pipe_file(path, data, mode="create")
-        except FileNotFoundError:  # only where folders are real
-            self._system.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._system.pipe_file(path, data, mode="create")
 
     def upload(self, source: Path, name: str, sha256: str | None = None) -> None:
         """The last block waits for the hash, so a file that has its full size there has the right bytes."""
@@ -169,12 +162,12 @@ class Storage:
         return f"{self._root}/{name}".removesuffix("/")
 
     def _writing(self, name: str, size: int) -> IO[bytes]:
+        return self._in_folder(name, self._system.open, "wb", block_size=max(BLOCK_BYTES, size // MOST_PARTS))
+
+    def _in_folder(self, name: str, write: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
         path = self._path(name)
-        opened = functools.partial(
-            self._system.open, path, "wb", block_size=max(BLOCK_BYTES, size // MOST_PARTS)
-        )
         try:
-            return opened()
+            return write(path, *arguments, **options)
         except FileNotFoundError:  # only where folders are real; s3fs would make a bucket of a mistyped name
             self._system.makedirs(posixpath.dirname(path), exist_ok=True)
-            return opened()
+            return write(path, *arguments, **options)

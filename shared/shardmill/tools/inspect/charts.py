@@ -38,12 +38,20 @@ def _escaped(value: object) -> str:
     return html.escape(printable(f"{value:.1f}" if isinstance(value, float) else str(value)))
 
 
+def with_code(message: str) -> Markup:
+    """What a message quotes in backticks is code."""
+    parts = message.split("`")
+    return tag("span", *(tag("code", part) if at % 2 else part for at, part in enumerate(parts)))
+
+
 def html_table(table: Table) -> Markup:
     styles = ["number" if right else "words" for right in table.numeric()]
     lines = [[tag("th", title, css=css) for title, css in zip(table.header, styles, strict=True)]]
     for row in table.cells():
         cells = zip(row, table.header, styles, strict=True)
-        lines.append([tag("td", cell, css=css, data_column=title) for cell, title, css in cells])
+        lines.append(
+            [tag("td", cell and with_code(cell), css=css, data_column=title) for cell, title, css in cells]
+        )
     return tag("div", tag("table", *(tag("tr", *line) for line in lines)), css="table wide")
 
 

@@ -48,7 +48,7 @@ class SetInspection:
             for lane, each in self.lengths.items()
             for size in [self.bytes_per_token[lane]]
         ]
-        return Table(["lane", "shortest", "median", "95%", "longest", "bytes a token"], rows)
+        return Table(["lane", "shortest document", "median", "95%", "longest", "bytes a token"], rows)
 
     def to_dict(self) -> dict[str, Any]:
         lanes = {

@@ -5,7 +5,10 @@ from pathlib import Path
 from shardmill.base.disk import write_whole
 from shardmill.base.display import in_words
 from shardmill.base.errors import ShardmillError
-from shardmill.tools.inspect.charts import Markup, charts_of, html_table, tag
+from shardmill.base.notes import PREFIX
+from shardmill.base.reasons import meaning
+from shardmill.layouts.report import flagged
+from shardmill.tools.inspect.charts import Markup, charts_of, html_table, tag, with_code
 from shardmill.tools.inspect.funnel import Example, Scores, Step, funnel_table
 from shardmill.tools.inspect.inspection import Inspection, SetInspection
 from shardmill.tools.inspect.samples import Passage, Sample, gap
@@ -54,10 +57,10 @@ def _page(found: Inspection) -> str:
         tag("h1", index.name),
         *(tag("p", text) for text in about if text),
         *(tag("p", notice, css="notice") for notice in report.notices()),
+        *(tag("p", with_code(PREFIX + note)) for note in report.notes()),
         *map(_set, found.sets.values()),
         tag("h2", "Sources"),
         html_table(report.sources()),
-        *(tag("p", f"Note: {note}") for note in report.notes()),
         "</html>\n",
     ]
     return "\n".join(parts)
@@ -72,7 +75,7 @@ def _set(found: SetInspection) -> Markup:
         "trained tokens": figures.total("trained_tokens"),
         "shards": figures.shards,
     }
-    tables = (*figures.tables(), found.sizes())
+    tables = (figures.kept(), flagged(figures.lanes), found.sizes())
     shown = [_sample(sample) for sample in found.samples if not figures.lanes[sample.lane].withheld]
     legend = tag("p", tag("mark", "Trained tokens"), " are highlighted and underlined, and ↵ is a line feed.")
     return tag(
@@ -92,9 +95,11 @@ def _funnel(lane: str, steps: list[Step]) -> list[Markup]:
     rows = [
         tag("tr", tag("th", table.header[0]), *(tag("th", each, css="number") for each in table.header[1:]))
     ]
-    for reason, *numbers in table.cells():
+    meanings = [None, *(meaning(step.reason) for step in steps)]
+    for (reason, *numbers), why in zip(table.cells(), meanings, strict=True):
         bar = tag("div", css="main", style=f"width: {numbers[-1]}")
-        rows.append(tag("tr", tag("td", reason, bar), *(tag("td", cell, css="number") for cell in numbers)))
+        label = with_code(f"{reason}: {why}" if why else reason)
+        rows.append(tag("tr", tag("td", label, bar), *(tag("td", cell, css="number") for cell in numbers)))
     examples = [
         tag("details", tag("summary", f"Examples: {in_words(step.reason)}"), *map(_example, step.examples))
         for step in steps

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,8 @@ from shardmill.release.index import INDEX_FILE, SetRecord
 from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.inspect import OpenRelease, refusing_damage
 from shardmill.tools.why.records import Record, find_places, find_records, no_record
+
+_NOT_IN_THE_TEXT = ("not_read", "not_needed", "over_cap", "removed", "partial_row", "short_row")
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,7 @@ class Answer:
 
 def explain_release(folder: Path, where: str) -> Answer:
     """Needs nothing but the release."""
-    release = OpenRelease(folder)
-    if not (fates := _look_up(release, where, find_places(release.lock, where, bool))):
+    if not (fates := _look_up(folder, where)):
         raise ShardmillError(
             f"The release alone does not tell what became of {where}. Check the file's name and the line, or "
             "give the recipe, whose sources can be read."
@@ -81,62 +82,54 @@ def explain_release(folder: Path, where: str) -> Answer:
 def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) -> Answer:
     with open_context(recipe, settings, progress) as context:
         inputs, checked = None, last_check(context.work)
-        if checked:
-            with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
-                inputs = context.inputs(may_train=False)
-        is_current = checked.inputs == inputs.digest if checked and inputs else _seems_current(context, where)
-        if is_current:
-            release = OpenRelease(context.release)
-            places = find_places(release.lock, where, _readers(recipe, where))
-            if inputs and not places:  # the build never counted the file's lines as far as this one
-                places = [record.place for record in find_records(inputs, where)]
-            if fates := _look_up(release, where, places):
-                return _with_texts(Answer(fates, True), inputs, where) if inputs else Answer(fates, True)
-        return context.with_workers(
-            lambda workers: _planned(context, context.inputs(), workers, where, is_current)
-        )
+        with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
+            inputs = checked and context.inputs(may_train=False)
+        if not (checked and inputs):
+            if (is_current := _seems_current(context, where)) and (fates := _look_up(context.release, where)):
+                return Answer(fates, True)
+            inputs = context.inputs()
+        else:
+            is_current = checked.inputs == inputs.digest
+            inputs = inputs if is_current else context.inputs()  # which may train the tokenizer
+        records = find_records(inputs, where)
+        fates = _look_up(context.release, where, [each.place for each in records]) if is_current else []
+        fates = fates or context.with_workers(partial(_planned, context, inputs, records, is_current))
+        return Answer([_with_texts(fate, records, inputs) for fate in fates], is_current)
 
 
-def _look_up(release: OpenRelease, where: str, places: list[Place]) -> list[Fate]:
-    """Empty if the release has no fates."""
-    folder, lock, fates = release.folder, release.lock, []
-    for record in release.index.sets.values():
-        for name, lane in record.lanes.items():
-            for place in (each for each in places if each[0] in lock.files):
-                if lock.files[place[0]][0] not in lane.sources:
-                    continue
-                if lane.fates is None:
-                    return []
+def _look_up(folder: Path, where: str, places: list[Place] | None = None) -> list[Fate]:
+    """Without `places`, the lock must tell them. Empty if it cannot, or if the release has no fates."""
+    release, fates = OpenRelease(folder), []
+    lock, lanes = (
+        release.lock,
+        [(each, *lane) for each in release.index.sets.values() for lane in each.lanes.items()],
+    )
+    for place in places or find_places(lock, where):
+        for record, name, lane in lanes:
+            if place[0] not in lock.files or lane.fates is None:
+                return []
+            if lock.files[place[0]][0] in lane.sources:
                 fate, shards = _stored(folder, lock, record.name, name, lane.fates, place)
                 if fate.reason == NO_RECORD:
                     raise no_record(where)
                 fate = replace(fate, filter=lane.funnel.filters.get(str(fate.reason)))
-                fates.append(_placed(fate, list(_spans(folder, record, name, place, shards)), record))
+                fates.append(_placed(fate, _spans(folder, record, name, place, shards), record))
     return fates
 
 
 def _seems_current(context: BuildContext, where: str) -> bool:
-    """Without the store: the release has this recipe, and the file that is asked about is no newer."""
+    """Without the store: the release has this recipe. A file that is here is under a source's path, and no newer."""
     built, path = ResolvedRecipe.in_release(context.release), where.rpartition(":")[0] or where
     if built is None or built.changes_to(ResolvedRecipe.of(context.recipe)):
         return False
-    return not os.path.isfile(path) or os.path.getmtime(path) <= os.path.getmtime(
-        context.release / INDEX_FILE
-    )
-
-
-def _readers(recipe: Recipe, where: str) -> Callable[[str], bool]:
-    """Whether a source may read the file. Where that is given by its path, the source's own must lead to it."""
-    path = Path(where.rpartition(":")[0] or where)
-
-    def may_read(source: str) -> bool:
-        spec = recipe.sources[source]
-        roots = (
-            os.path.realpath(spec.base / os.path.expanduser(each)).partition("*")[0] for each in spec.path
-        )
-        return os.path.realpath(path).startswith(tuple(roots))
-
-    return may_read if path.is_file() else bool
+    if not os.path.isfile(path):
+        return True
+    patterns = [
+        spec.base / os.path.expanduser(each) for spec in context.recipe.sources.values() for each in spec.path
+    ]
+    roots = tuple(os.path.realpath(pattern).partition("*")[0] for pattern in patterns)
+    is_older = os.path.getmtime(path) <= os.path.getmtime(context.release / INDEX_FILE)
+    return is_older and os.path.realpath(path).startswith(roots)
 
 
 def _stored(
@@ -161,9 +154,8 @@ def _placed(fate: Fate, spans: list[Span], record: SetRecord) -> Fate:
     return replace(fate, kept=False, reason=layout_of(record).unplaced) if fate.kept else fate
 
 
-def _spans(
-    folder: Path, record: SetRecord, lane: str, place: Place, shards: list[int] | None
-) -> Iterator[Span]:
+def _spans(folder: Path, record: SetRecord, lane: str, place: Place, shards: list[int] | None) -> list[Span]:
+    found = []
     for shard in record.shards:
         if lane in shard.lanes and (shards is None or shard.index in shards):
             with refusing_damage():
@@ -171,12 +163,15 @@ def _spans(
             own = (spans["file"] == place[0]) & (spans["piece"] == place[1]) & (spans["row"] == place[2])
             own &= spans["lane"] == shard.lanes.index(lane)
             for start, length in spans[own][["start", "length"]].tolist():
-                yield Span(shard.index, shard.split, shard.files["ids"], start, length)
+                found.append(Span(shard.index, shard.split, shard.files["ids"], start, length))
+    return found
 
 
-def _planned(context: BuildContext, inputs: Inputs, workers: Workers, where: str, is_current: bool) -> Answer:
+def _planned(
+    context: BuildContext, inputs: Inputs, records: list[Record], is_current: bool, workers: Workers
+) -> list[Fate]:
     """The fates that a build would store. A kept record has its spans if the release has its piece."""
-    records, planner = find_records(inputs, where), ReleasePlanner(inputs, workers, context.progress)
+    planner = ReleasePlanner(inputs, workers, context.progress)
     try:
         planner.plan(lambda *_: None)
     except DamagedStore:
@@ -192,40 +187,24 @@ def _planned(context: BuildContext, inputs: Inputs, workers: Workers, where: str
             for record in (each for each in records if each.extent.source in inputs.recipe.sources_of(lane)):
                 fate = _stored(Path(scratch), lock, name, lane, stored, record.place)[0]
                 fate = replace(fate, filter=planner.lane(name, lane).filter_of(str(fate.reason)))
-                if (
-                    fate.kept
-                    and name in built
-                    and record.extent.locked_digest(record.number) in ("", record.piece.digest)
-                ):
-                    spans = list(_spans(context.release, built[name], lane, record.place, None))
+                is_unchanged = record.extent.locked_digest(record.number) in ("", record.piece.digest)
+                if fate.kept and name in built and is_unchanged:
+                    spans = _spans(context.release, built[name], lane, record.place, None)
                     fate = _placed(fate, spans, built[name]) if spans or is_current else fate
                 fates.append(fate)
-    return _with_texts(Answer(fates, is_current), inputs, where)
+    return fates
 
 
-def _with_texts(answer: Answer, inputs: Inputs, where: str) -> Answer:
-    """Adds what quotes a source or a held-out text, which no release holds."""
-    fates = []
-    for fate in answer.fates:
-        held = str(fate.reason).removeprefix("held_out_")
-        if not (fate.kept or fate.filter or fate.twin or fate.reason in _OWN_REASONS):
-            sources = inputs.recipe.sources_of(fate.lane)
-            record = next(each for each in find_records(inputs, where) if each.extent.source in sources)
-            fate = _read_again(fate, record, held if held in inputs.held_out else None, inputs)
-        fates.append(fate)
-    return Answer(fates, answer.current)
-
-
-_OWN_REASONS = ("not_read", "not_needed", "over_cap", "removed", "partial_row", "short_row")
-
-
-def _read_again(fate: Fate, record: Record, held_out: str | None, inputs: Inputs) -> Fate:
-    job = jobs_of(inputs.recipe.target(fate.lane), inputs, inputs.recipe.sets[fate.set].split_at)[
-        record.extent.source
-    ]
+def _with_texts(fate: Fate, records: list[Record], inputs: Inputs) -> Fate:
+    """Reads a dropped record again, to quote it or the held-out text that it matched. No release holds those."""
+    if fate.kept or fate.filter or fate.twin or fate.reason in _NOT_IN_THE_TEXT:
+        return fate
+    recipe, held_out = inputs.recipe, str(fate.reason).removeprefix("held_out_")
+    record = next(each for each in records if each.extent.source in recipe.sources_of(fate.lane))
+    job = jobs_of(recipe.target(fate.lane), inputs, recipe.sets[fate.set].split_at)[record.extent.source]
     contents = PieceContents(job, record.piece, rows={record.row})
     encoded = encoder_for(job).encode(contents.final())
-    if held_out:
+    if held_out in inputs.held_out:
         twin, text = matching_text(held_out, inputs, np.asarray(encoded.ids))
         return replace(fate, twin=twin, held_out_text=redacted(text, job.redact))
     details = [

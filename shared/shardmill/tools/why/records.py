@@ -1,7 +1,7 @@
 """From FILE:LINE to the record."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,12 +46,11 @@ def _named(files: Collection[tuple[str, str]], name: str) -> list[tuple[str, str
     return exact or [key for key in files if key[1].endswith(f"/{name}")]
 
 
-def find_places(lock: Lock, where: str, may_read: Callable[[str], bool]) -> list[Place]:
+def find_places(lock: Lock, where: str) -> list[Place]:
     """From the lock alone. Empty unless it names one file, and has counted that file's lines up to this one."""
     (name, line), files = _parsed(where), dict[tuple[str, str], list[PinnedFile]]()
     for source, pin in lock.files.values():
-        if may_read(source):
-            files.setdefault((source, pin.name), []).append(pin)
+        files.setdefault((source, pin.name), []).append(pin)
     named = _named(files, name)
     if not named:  # a path that ends with the lock's name, of which the longest fits best
         ends = [key for key in files if name.endswith(f"/{key[1]}")]

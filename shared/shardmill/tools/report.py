@@ -1,3 +1,0 @@
-from shardmill.tools.summary import show_build as show_outcome
-
-__all__ = ["show_outcome"]
