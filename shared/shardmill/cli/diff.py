@@ -1,5 +1,6 @@
 """`shardmill diff`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from shardmill.api import commands
 from shardmill.base.display import counted, listed
 from shardmill.base.terminal import show, show_json, show_table, size_text
 from shardmill.cli import FolderArgument, JsonOption, local_folder
+from shardmill.release.findings import shard_name
 from shardmill.tools.diff import Members, SetDiff
 
 NAMES_SHOWN = 8
@@ -38,16 +40,15 @@ def diff(
     show(
         f"Files: {difference.files.same:,} the same, and {size_text(difference.new_bytes)} in others", "bold"
     )
-    _show_members(difference.files, "")
+    _show_members(difference.files, str)
 
 
 def _show_set(name: str, each: SetDiff) -> None:
     show(f"Set {name}: {counted(each.shards.same, 'shard')} the same", "bold")
-    _show_members(each.shards, "shards ")
+    _show_members(each.shards, lambda index: f"shard {shard_name(index)}")
     if each.same_validation is not None:
         words = "is the same" if each.same_validation else "differs in its tokens or in where they came from"
         show(f"  The validation split {words}.", None if each.same_validation else "yellow")
-    header = ["lane", *(key.removesuffix("_tokens") for key in next(iter(each.lanes.values()), ()))]
     rows = [
         [
             lane,
@@ -55,11 +56,11 @@ def _show_set(name: str, each: SetDiff) -> None:
         ]
         for lane, counts in each.lanes.items()
     ]
-    show_table(header, rows)
+    show_table(("lane", "documents", "tokens", "trained or scored", "left out"), rows)
     show()
 
 
-def _show_members(members: Members[Any], what: str) -> None:
+def _show_members(members: Members[Any], named: Callable[[Any], str]) -> None:
     for verb, style in (("added", "green"), ("changed", "yellow"), ("removed", "red")):
         if names := getattr(members, verb):
-            show(f"  {what}{verb}: {listed(names, NAMES_SHOWN)}", style)
+            show(f"  {verb}: {listed(list(map(named, names)), NAMES_SHOWN)}", style)

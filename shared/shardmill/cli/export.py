@@ -116,5 +116,5 @@ def export(
             for lane, share in s.lanes.items()
         ]
         show_table(["lane in training", "share", "tokens", "epochs"], shares)
-    show_notes(list(done.warnings), None)
+    show_notes(list(done.warnings))
     show(f"{shown_url(target) if is_url(target) else target} is ready.", "bold")

@@ -9,12 +9,13 @@ from typing import Any, Generic, TypeVar
 from shardmill.base.digests import file_sha256
 from shardmill.base.history import describe_changes
 from shardmill.base.lock import Lock
-from shardmill.release.index import SetRecord
+from shardmill.layouts.report import Report, SetFigures
 from shardmill.release.manifest import CARD_FILE, read_manifest
 from shardmill.release.recipe import ResolvedRecipe, Setting, changed_settings
 from shardmill.tools.inspect import OpenRelease
 
 K = TypeVar("K")
+_COUNTS = ("documents", "tokens", "trained_tokens")
 _LANE_SETTINGS = {"kind", "sources", "link", "withheld", "absent", "dedup"}
 
 
@@ -50,15 +51,13 @@ class ReleaseDiff:
 def compare(old_folder: Path, new_folder: Path) -> ReleaseDiff:
     old, new = OpenRelease(old_folder), OpenRelease(new_folder)
     files = _members(_hashes(old), _hashes(new))
+    reports = Report(old.index), Report(new.index)
     written = [new.folder / name for name in files.added + files.changed]
     return ReleaseDiff(
         same=not files.differ,
         settings=_changed_settings(old, new),
         inputs=_input_changes(old.lock, new.lock),
-        sets={
-            name: _set(old.index.sets.get(name), new.index.sets.get(name))
-            for name in {**old.index.sets, **new.index.sets}
-        },
+        sets={name: _set(name, *reports) for name in {**old.index.sets, **new.index.sets}},
         files=files,
         new_bytes=sum(path.stat().st_size for path in written if path.is_file()),
     )
@@ -112,8 +111,8 @@ def _input_changes(old: Lock, new: Lock) -> list[str]:
     return changes
 
 
-def _set(old: SetRecord | None, new: SetRecord | None) -> SetDiff:
-    before, after = _counts(old), _counts(new)
+def _set(name: str, old: Report, new: Report) -> SetDiff:
+    before, after = _counts(old.sets.get(name)), _counts(new.sets.get(name))
     lanes = {
         lane: {
             key: (before.get(lane, {}).get(key, 0), after.get(lane, {}).get(key, 0))
@@ -122,7 +121,7 @@ def _set(old: SetRecord | None, new: SetRecord | None) -> SetDiff:
         for lane in {**before, **after}
         if before.get(lane) != after.get(lane)
     }
-    shards = [record.shards if record else () for record in (old, new)]
+    shards = [each.index.sets[name].shards if name in each.sets else () for each in (old, new)]
     validation = [sorted(s.fingerprint for s in each if s.split == "validation") for each in shards]
     return SetDiff(
         lanes,
@@ -131,10 +130,9 @@ def _set(old: SetRecord | None, new: SetRecord | None) -> SetDiff:
     )
 
 
-def _counts(record: SetRecord | None) -> dict[str, dict[str, int]]:
-    if record is None:
-        return {}
+def _counts(figures: SetFigures | None) -> dict[str, dict[str, int]]:
     return {
-        name: {**dict(counts), "dropped": sum(record.lanes[name].account.dropped.values())}
-        for name, counts in record.totals().items()
+        name: {key: row[key] or 0 for key in _COUNTS} | {"dropped": sum(lane.dropped.values())}
+        for name, lane in (figures.lanes.items() if figures else ())
+        for row in [lane.to_dict()]
     }

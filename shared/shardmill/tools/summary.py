@@ -36,7 +36,7 @@ def _show_reasons(counts: Table) -> None:
         show_wrapped(str(why), margin=f"    {label:<{size}}  ")
 
 
-def show_notes(notes: list[str], style: str | None = "dim") -> None:
+def show_notes(notes: list[str], style: str | None = None) -> None:
     for note in notes:
         show_wrapped(note, style, PREFIX)
 
