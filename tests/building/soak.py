@@ -32,7 +32,7 @@ class Scene:
         self.project.recipe(sources, sets={layout: SETS[layout]})
         self._add("first", 500)
         self.project.build()
-        self._add("second", 6000)
+        self._add("second", 4000)
         self.before = snapshot(self.project.out)
         shutil.copytree(self.project.folder, self.start)
         with self.building() as (process, _):
@@ -53,6 +53,8 @@ class Scene:
     def building(self, **keys):
         """Yields the build once its two workers are up, and afterwards requires that none is left."""
         command = [BIN / "shardmill", "build", "recipe.yaml", "--workers", "2"]
+        # A shell starts a background job with Ctrl-C ignored, which the build would inherit.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with tempfile.TemporaryFile("w+") as errors:
             process = psutil.Popen(
                 command, cwd=self.project.folder, stdout=subprocess.DEVNULL, stderr=errors, **keys

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -105,7 +106,9 @@ class BuildContext:
     def with_workers(self, attempt: Callable[[Workers], T], is_small: bool = False) -> T:
         """Runs `attempt` again if it met damage in the store, which is swept in between."""
         settings = self.settings
-        in_process = is_small and not (settings.workers or settings.scheduler)
+        # A process's encoders are shared, so builds in several threads must not all tokenize here.
+        is_main = threading.current_thread() is threading.main_thread()
+        in_process = is_small and is_main and not (settings.workers or settings.scheduler)
         for remaining in (2, 1, 0):
             with contextlib.closing(NoWorkers() if in_process else settings.open_workers()) as workers:
                 try:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -47,10 +48,12 @@ class Legacy:
         self.inner.no_truncation()
         self.inner.no_padding()
         self.added: dict[int, Any] = self.inner.get_added_tokens_decoder()
+        self._guard = threading.Lock()
 
     def encode(self, texts: Sequence[str], specials: bool) -> list[np.ndarray]:
-        self.inner.encode_special_tokens = not specials
-        batch = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        with self._guard:  # another thread may want the other setting
+            self.inner.encode_special_tokens = not specials
+            batch = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in batch]
 
 
