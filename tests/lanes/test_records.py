@@ -58,7 +58,7 @@ def test_filters_match_the_strings_of_a_table(built, where, kept):
 @pytest.mark.parametrize(
     ("data", "keys", "message"),
     [
-        ('{"story": "a"}', {}, r"(?s)It has `story`.*\(field: story\)"),
+        ('{"story": "a"}', {}, r"(?s)It has `story`.*`field: story`"),
         ('{"story": "a"}', {"field": "stroy"}, "Did you mean `story`"),
         ('{"body": "a", "content": "b"}', {}, "both `content` and `body`"),
         ('{"Text": "a", "TEXT": "b"}', {}, "both 'Text' and 'TEXT'"),

@@ -166,7 +166,7 @@ QUESTIONS = {
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_stop_offers_a_line_that_answers_it(project, build, question):
     records, line, place = QUESTIONS[question]
-    with pytest.raises(ShardmillError, match=f"[`(]{re.escape(line)}[`)]"):
+    with pytest.raises(ShardmillError, match=re.escape(f"`{line}`")):
         build(records)
     assert not project.out.exists()
     keys = yaml.safe_load(line)

@@ -73,7 +73,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
             judge(record, conversation)
             return row, conversation, conversation.origin(), 0
         origin, trained = conversation.origin(), for_training(conversation, options)
-        if trained.has_empty_prompt() and _answers_nothing(trained):
+        if _answers_nothing(trained):
             raise Rejected("empty_prompt", broken=False)
         if reader.names and not writes_names():
             for name in reader.names:
@@ -87,10 +87,8 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
             account.flagged["tools_in_system_prompt"] += 1
             trained = replace(trained, tools=None)
         if renders:
-            for message in trained.messages:
-                if "</" in message["content"] and control_tags([message], tokenizer()):
-                    account.flagged["tagged_replies"] += 1
-                    break
+            if control_tags((turn for turn in trained.messages if "</" in turn["content"]), tokenizer()):
+                account.flagged["tagged_replies"] += 1
         elif not wants_markers and (family := conversation_in(trained.messages[0]["content"])):
             account.flagged[f"markers_of_{family.name}"] += 1
         return row, trained, origin, trained.reasoning_length()

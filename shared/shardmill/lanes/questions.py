@@ -80,13 +80,18 @@ class Question(NamedTuple):
         )
         return ShardmillError(f"Source `{source}`: {self.cause} Choose in the recipe:{lines}")
 
-    def with_flags(self) -> ShardmillError:
-        """For `init`, and where it is not known whether `init` or a build is asking."""
+    def for_init(self, source: str) -> ShardmillError:
         lines = "".join(
             f"\n  {flags}   ({line}) {effect}".rstrip() for _, line, effect, flags in self.answers if flags
         )
-        ask = " Choose with the flags for `init`, or with their line in a recipe:"
-        return ShardmillError(f"{self.cause}{ask * bool(lines)}{lines}")
+        ask = " Choose with a flag, or its line of a recipe:" if lines else ""
+        return ShardmillError(f"Source `{source}`: {self.cause}{ask}{lines}")
+
+
+class Unanswered(ShardmillError):
+    """A question from where the source's name is not known. It reads as a build asks it, and `init` rewords it."""
+
+    question: Question
 
 
 def as_field(column: str, effect: str = "") -> Answer:

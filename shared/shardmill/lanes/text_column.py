@@ -7,7 +7,7 @@ from typing import Any
 from shardmill.base.display import listed, nearest
 from shardmill.base.errors import ShardmillError
 from shardmill.lanes.columns import FirstRecords, is_prose, meanings, mostly, texts_in
-from shardmill.lanes.questions import Answer, Question, as_columns, as_field
+from shardmill.lanes.questions import Answer, Question, Unanswered, as_columns, as_field
 from shardmill.lanes.records import ABSENT, value_at
 from shardmill.recipe.source import Reading
 from shardmill.sources.formats.detection import format_by_name
@@ -29,9 +29,9 @@ def text_column(first: FirstRecords, field: str | None, reading: Reading) -> str
         return _unnamed_text(first)
     found = [column for column in ([field] if field else TEXT_FIELDS) if _holds_text(first, column)]
     if not found:
-        what = "has no `text` field and no conversation."
-        if field:
-            what = f"has no text in a field `{field}`.{nearest(field, first.names)}"
+        if field and (hint := nearest(field, first.names)):
+            raise ask(first, f"has no text in a field `{field}`.{hint}")
+        what = f"has no text in a field `{field}`." if field else "has no `text` field and no conversation."
         raise unreadable(first, what, reading)
     if len(found) > 1 and found[0] != "text":
         raise ask(first, f"has text in both `{found[0]}` and `{found[1]}`.", *map(as_field, found))
@@ -45,7 +45,11 @@ def text_column(first: FirstRecords, field: str | None, reading: Reading) -> str
 
 
 def ask(first: FirstRecords, what: str, *answers: Answer) -> ShardmillError:
-    return Question(f"{first.file} {what}", list(answers)).with_flags()
+    """The answers are keys of the source."""
+    cause, lines = f"{first.file} {what}", "".join(f"\n  `{a.line}` {a.effect}".rstrip() for a in answers)
+    error = Unanswered(f"{cause} Choose for the source in the recipe:{lines}" if lines else cause)
+    error.question = Question(cause, list(answers))
+    return error
 
 
 def quoted(columns: list[str]) -> str:

@@ -37,18 +37,9 @@ class UnreadCounter:
     ) -> None:
         """One record's, but for the column `used`. A text is whole, whatever lies beside it."""
         found: dict[str, bool] = {}
-        is_alone = len(leftovers) == 1 and not self._parents  # most records, so no key is counted twice
         for prefix, left, in_turn in leftovers:
             for key, value in left.items():
                 if value is None or key == used or (not value and type(value) in (str, list, dict)):
-                    continue
-                if (
-                    is_alone
-                    and not prefix
-                    and (known := self._counts.get(key))
-                    and (not read or _is_idle(key))
-                ):
-                    known[0] += 1
                     continue
                 path = f"{prefix}{key}"
                 if self._parents and isinstance(value, dict) and folded(path) in self._parents:
@@ -78,12 +69,6 @@ class UnreadCounter:
         texts = [text for text in _strings(value) if _says_enough(text, role, isinstance(value, str))]
         whole = read.as_text() if texts else ""
         return any(text.strip() not in whole and not _is_copy(text, read) for text in texts)
-
-
-@lru_cache(4096)
-def _is_idle(name: str) -> bool:
-    """Whether no value of such a column raises a question."""
-    return "." not in name and name not in _CITED and not judgement_kind(name) and not _role_of(name)
 
 
 @lru_cache(4096)

@@ -304,7 +304,8 @@ def test_a_recipe_that_only_names_the_file_gets_the_same_offer(project, form):
     project.recipe({"s": project.jsonl("s.jsonl", [record])})
     with pytest.raises(ShardmillError) as caught:
         project.build()
-    assert str(caught.value).splitlines()[1].startswith(f"  {flags}   (")
+    keys = ", ".join(flag.replace("=", ": ") for flag in flags.split()[1::2])
+    assert str(caught.value).splitlines()[1].startswith(f"  `columns: {{{keys}}}`")
 
 
 @pytest.mark.parametrize(

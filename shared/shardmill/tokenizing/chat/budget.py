@@ -26,7 +26,7 @@ class Budget:
         sandbox.filters.update(_looped=self._looped, _kept=self._kept, _called=self._called)
         sandbox.intercepted_binops = frozenset(("*", "**"))
         sandbox.binop_table.update({"*": self._times, "**": self._power})
-        sandbox.concat = self.joined  # type: ignore[method-assign]
+        sandbox.concat = self._joined  # type: ignore[method-assign]
         for node in list(tree.find_all(nodes.Node)):
             if isinstance(node, nodes.For):
                 node.iter = _through("_looped", node.iter)
@@ -41,7 +41,7 @@ class Budget:
     def start(self, variables: dict[str, Any]) -> None:
         self._left, self._inputs = STEPS, variables
 
-    def joined(self, parts: Iterable[str]) -> str:
+    def _joined(self, parts: Iterable[str]) -> str:
         parts = list(parts)
         self._spend(sum(map(len, parts)) // CHARACTERS)
         return "".join(parts)

@@ -51,9 +51,6 @@ class Conversation:
         except (TypeError, ValueError, RecursionError) as error:
             raise Rejected("bad_tool_call", str(error)) from None
 
-    def has_empty_prompt(self) -> bool:
-        return "" in [message["content"] for message in self.messages if message["role"] == "user"]
-
     def lists_tools_twice(self) -> bool:
         """Whether the system prompt already has the definitions, as JSON, which the template will write again."""
         first = self.messages[0]

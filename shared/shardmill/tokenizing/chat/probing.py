@@ -125,11 +125,7 @@ class TemplateTraits:
         )
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
-        messages = conversation.messages
-        for message in messages:
-            if len(message) > 2 or message["role"] == "tool":
-                messages = self._spoken(messages)
-                break
+        messages = self._spoken(conversation.messages)
         return self.template.render(messages, conversation.tools, prompt, conversation.variables)
 
     def probe(self, *turns: Turn, tools: bool = False, prompt: bool = False) -> str:

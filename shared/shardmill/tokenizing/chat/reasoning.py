@@ -16,14 +16,10 @@ _EMPTY_BLOCK = re.compile(rf"(\s*)(?:(?:{THINK})?(\s*{END_THINK})|{THINK}\s*)?")
 
 def as_template_takes(conversation: Conversation, traits: TemplateTraits) -> Conversation:
     """Under a template that knows nothing of reasoning, the tags stay in the reply's text."""
-    if traits.knows_tags or traits.takes_key:
-        for message in conversation.messages:
-            if len(message) > 2 or END_THINK in message["content"]:
-                messages = [
-                    _reply(m, traits) if m["role"] == "assistant" else m for m in conversation.messages
-                ]
-                return Conversation(messages, conversation.tools, conversation.variables)
-    return conversation
+    if not (traits.knows_tags or traits.takes_key):
+        return conversation
+    messages = [_reply(m, traits) if m["role"] == "assistant" else m for m in conversation.messages]
+    return Conversation(messages, conversation.tools, conversation.variables)
 
 
 def with_reasoning(text: str, reply: ReplyRange, reasoning: str) -> str:

@@ -118,9 +118,8 @@ class Renderer:
             spans = self.grammar.spans(text)
         if len(spans) != len(plan.owners):
             raise Rejected("replies_not_found", "the template's markup depends on this conversation's text")
-        if first or -1 in plan.owners or max(map(len, messages)) > 2:
-            owned = zip(spans, plan.owners, strict=True)
-            spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
+        owned = zip(spans, plan.owners, strict=True)
+        spans = [span for span, at in owned if at >= first and "weight" not in messages[at]]
         if not spans:
             raise Rejected("no_reply", broken=False)
         escaped = NONCE in text.lower()
@@ -129,14 +128,10 @@ class Renderer:
         return Rendered(text, spans, flags, escaped)
 
     def _plan(self, conversation: Conversation) -> ReplyMap:
-        shape = [m["role"] if len(m) == 2 and m["content"] else _turn(m) for m in conversation.messages]
-        tools = bool(conversation.tools)
-
-        def prove() -> ReplyMap:
-            turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in shape)
-            return map_replies(turns, tools, self.traits, self.grammar)
-
-        return cached(self._plans, (tools, *shape), prove)
+        turns, tools = tuple(map(_turn, conversation.messages)), bool(conversation.tools)
+        return cached(
+            self._plans, (turns, tools), lambda: map_replies(turns, tools, self.traits, self.grammar)
+        )
 
 
 def _escaped(value: Any, strings: Strings) -> Any:

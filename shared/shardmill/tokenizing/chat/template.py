@@ -9,7 +9,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardmill.base.errors import ShardmillError
@@ -98,7 +98,6 @@ class Template:
                 f"The chat template is not valid, at line {error.lineno}: {error.message}"
             ) from None
         self.variables = {
-            **sandbox.globals,
             "raise_exception": _raise_exception,
             "strftime_now": TODAY.strftime,
             "documents": None,
@@ -129,12 +128,8 @@ class Template:
             "tools": tools,
             "add_generation_prompt": prompt,
         }
-        template = self._template
         self._budget.start(variables)
         try:
-            # `template.render` would merge the globals again, which costs more than a short conversation.
-            return self._budget.joined(
-                template.root_render_func(Context(template.environment, variables, None, template.blocks))
-            )
+            return self._template.render(variables)
         except Exception as error:
             raise TemplateFailure(str(error) or type(error).__name__) from None

@@ -21,6 +21,7 @@ from shardmill.base.store import Store
 from shardmill.building.context import Settings
 from shardmill.building.planner import ReleasePlanner
 from shardmill.lanes.inputs import Inputs
+from shardmill.lanes.questions import Unanswered
 from shardmill.layouts import LAYOUTS
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.formats import FormatName
@@ -96,9 +97,12 @@ def start(
                 spec = with_files_settled(source, given, store, guesses)
                 files = list_source(source, spec, Recipe.model_construct(), store, None, notes)  # type: ignore[call-arg]
                 masks = not layout or LAYOUTS[layout].has_masks
-                found = survey_source(
-                    source, spec, files, given_choice(fields), conditions, loaded, store, masks
-                )
+                try:
+                    found = survey_source(
+                        source, spec, files, given_choice(fields), conditions, loaded, store, masks
+                    )
+                except Unanswered as error:
+                    raise error.question.for_init(source) from None
                 own = [path for path in held if _is_beside(path, sources[source][0], len(sources) == 1)]
                 held = [path for path in held if path not in own]
                 surveys[source] = _with_own_validation(found, own, store)

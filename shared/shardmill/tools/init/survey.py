@@ -140,7 +140,7 @@ def survey_source(
     found.spec = spec.but(field=found.job.field, columns=found.job.columns)
     _refuse_if_unusable(found)
     for question in questions(found.totals, found.spec, found.job.options, found.whole):
-        raise question._replace(cause=f"Source `{name}`: {question.cause}").with_flags()
+        raise question.for_init(name)
     assert found.first
     document = store.documents(found.first[0]).take(np.array([0]))
     found.sample = passages_of(tokenizer, document.ids, document.mask, PASSAGE_TOKENS)

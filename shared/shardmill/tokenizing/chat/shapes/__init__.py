@@ -146,9 +146,6 @@ class ConversationReader:
             if not isinstance(record, dict):
                 if not isinstance(record, list) and not markers.family_of(record):
                     return None
-                if found := self.turns.plain(record):
-                    self.leftovers, self.names = [], []
-                    return Conversation(found)
                 row = self._row(record, _BARE)
                 return self._finished(row, found, _BARE) if (found := row.turns(row.root)) else None
             use = self._uses.get(tuple(record)) or self._column_use(record)

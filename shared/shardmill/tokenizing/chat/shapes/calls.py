@@ -12,7 +12,6 @@ from shardmill.tokenizing.chat.shapes.nodes import Node, parsed
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
 CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "toolcallid", "tooluseid")
 NAME_KEYS = ("name", "toolname", "tool_name")
-_USUAL_KEYS, _FUNCTION_KEYS = {"id", "type", "function"}, {"name", "arguments"}
 
 
 def calls_of(node: Node, null_filled: bool) -> list[dict[str, Any]]:
@@ -24,7 +23,10 @@ def calls_of(node: Node, null_filled: bool) -> list[dict[str, Any]]:
 
 
 def call_of(call: Node, null_filled: bool) -> dict[str, Any]:
-    name, given, number = _parts_of(call)
+    function = call.take("function") if isinstance(call.peek("function"), dict) else call
+    call.pop("type")
+    number = call.pop(*CALL_ID_KEYS, "id", filled=True)
+    name, given = function.pop(*NAME_KEYS), function.pop(*ARGUMENT_KEYS, filled=True)
     if not name or not isinstance(name, str):
         raise Rejected("bad_tool_call", "a call is not a JSON object with a `name`")
     arguments = parsed(given or {})
@@ -36,18 +38,6 @@ def call_of(call: Node, null_filled: bool) -> dict[str, Any]:
     if null_filled and arguments is given:
         arguments = without_nulls(arguments)
     return {"id": str(number), **_call(name, arguments)} if number else _call(name, arguments)
-
-
-def _parts_of(call: Node) -> tuple[Any, Any, Any]:
-    """Its name, arguments and id. One that has just the usual keys leaves nothing over, and need not be opened."""
-    if isinstance(value := call.value, dict):
-        usual = value.get("function") if value.keys() <= _USUAL_KEYS else value
-        if isinstance(usual, dict) and usual.keys() == _FUNCTION_KEYS:
-            return usual["name"], usual["arguments"], value.get("id")
-    function = call.take("function") if isinstance(call.peek("function"), dict) else call
-    call.pop("type")
-    number = call.pop(*CALL_ID_KEYS, "id", filled=True)
-    return function.pop(*NAME_KEYS), function.pop(*ARGUMENT_KEYS, filled=True), number
 
 
 def _call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
