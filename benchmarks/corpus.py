@@ -72,7 +72,7 @@ def tenfold_folder() -> Path:
     """The text ten times, with a number before each document so that none repeats. It takes a gigabyte."""
     folder = HOME / "corpus" / "tenfold"
     if not (folder / "9.jsonl").exists():
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for copy in range(10):
             write_lines(folder / "partial", ({"text": f"{copy}. {text}"} for text in texts()))
             (folder / "partial").rename(folder / f"{copy}.jsonl")

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from shardmill.base import workers
@@ -26,13 +25,8 @@ def clocked(method: Callable[..., Any], yields: bool = False) -> Callable[..., A
     return run
 
 
-def at_once(self: object, task: Callable[..., Any], *arguments: Any) -> Future:
-    (future := Future()).set_result(task(*arguments))
-    return future
-
-
 if __name__ == "__main__":
-    workers.LocalWorkers.submit = workers.LocalWorkers.submit_first = at_once
+    workers.LocalWorkers = lambda count: workers.NoWorkers()
     for owner, names in {
         RecordSample: ["__init__", "offer", "save"],
         ShardComparison: ["__init__", "check"],

@@ -35,11 +35,15 @@ def write_package(package: str, folder: Path) -> None:
 
 
 def _paragraphs(rng: random.Random) -> list[str]:
+    def word() -> str:
+        """Some are made up, which gives about as many tokens for each character as real manuals have."""
+        return rng.choice(ENGLISH) if rng.random() < 0.75 else "".join(rng.choices("aeioutnsrhldc", k=7))
+
     def sentence() -> str:
-        return " ".join(rng.choices(ENGLISH, k=rng.randint(8, 20))).capitalize() + "."
+        return " ".join(word() for _ in range(rng.randint(8, 20))).capitalize() + "."
 
     return [" ".join(sentence() for _ in range(3)) for _ in range(14)]
 
 
 def _khmer(rng: random.Random) -> list[str]:
-    return ["".join(rng.choices(KHMER, k=12)) + "។" for _ in range(5)]
+    return [f"{rng.randrange(100)} {''.join(rng.choices(KHMER, k=12))}។" for _ in range(5)]

@@ -22,7 +22,7 @@ COMMANDS = [
     "khmer",
     "masks",
     "scale 2",
-    "packing --rows 1500",
+    "packing --rows 600",
     "trillion 5e8",
     "conformance qwen3",
     "streaming --megabytes 8",

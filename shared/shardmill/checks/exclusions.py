@@ -53,7 +53,7 @@ class Removed:
             [int(value, 16) for _, value in tokens],
             place_of(*records.reshape(-1, 3).T),
         )
-        return cls(*(np.unique(np.array(column, np.uint64)) for column in columns))
+        return cls(*(np.sort(np.array(column, np.uint64)) for column in columns))
 
     def check(self, file: str, block: Block, whole: np.ndarray) -> Iterator[Finding]:
         if len(self.hashes) or len(self.places):

@@ -86,14 +86,6 @@ def _fold(letters: np.ndarray, size: int, table: np.ndarray) -> int:
 
 
 @inlined
-def _first_not_below(ordered: np.ndarray, value: Any) -> int:
-    low, size = 0, len(ordered)
-    while size > 1:
-        low, size = low + size // 2 * (ordered[low + size // 2 - 1] < value), size - size // 2
-    return low
-
-
-@inlined
 def _hits(words: np.ndarray, size: int, table: Any, probes: np.ndarray) -> Any:
     """Leaves in `probes` the offsets of the marked windows, and returns their count.
 
@@ -125,7 +117,7 @@ def _holds_run(words: np.ndarray, size: int, table: Any, probes: np.ndarray) -> 
                     break
                 if _is_marked(bits, shift, head * _FINAL):
                     key = head * _FINAL >> rest
-                    run = _first_not_below(entries, key << rest)
+                    run = np.searchsorted(entries, key << rest)
                     while run < len(entries) and entries[run] >> rest == key:
                         length = np.int64(entries[run] >> np.uint64(28) & np.uint64(0xFFF))
                         own = entries[run] & np.uint64(0xFFFFFFF)

@@ -8,7 +8,6 @@ import functools
 import string
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from shardmill.base.compiling import helper, inlined, kernel
 from shardmill.filters.scripts import categories
@@ -21,8 +20,6 @@ WORD = np.dtype([("hash", "<u8"), ("length", "<u4"), ("kinds", "<u4")])
 # A line's `start` and `stop` leave out the white space around it, and its `hash` and `length` do not.
 LINE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("hash", "<u8"), ("length", "<i8")])
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-# A line's hash is a sum of products, so that no character waits for the multiplication of the one before it.
-_FACTORS = np.array([xxh3_64_intdigest(bytes([at])) for at in range(256)], np.uint64)
 _EDGES = "…,:;!?¿؟¡()[]{}<>_#*&。？！，、；：～·।،۔؛٪—–"
 _QUOTES = "'\"”“`‘´’‚„»«「」『』（）〔〕【】《》〈〉"
 _TITLES = "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Sen Rep Rev Adm Messrs Inc Corp Co co Ltd Bros vs Ph.D"
@@ -281,12 +278,9 @@ def split_lines(
     for text in range(len(bounds) - 1):
         start, end = bounds[text], bounds[text + 1] - 1
         while start < end:
-            at, total, place = np.uint64(start), np.uint64(0), np.uint64(0)
+            at, total = np.uint64(start), np.uint64(0)
             while not kinds[points[at]] & BREAK:
-                total += np.uint64(points[at] + 1) * _FACTORS[place]
-                at, place = at + np.uint64(1), place + np.uint64(1)
-                if place == len(_FACTORS):
-                    total, place = (total >> np.uint64(32) ^ total) * _MIX, np.uint64(0)
+                total, at = (total >> np.uint64(32) ^ total ^ np.uint64(points[at])) * _MIX, at + np.uint64(1)
             line, stop = lines[count], np.int64(at)
             line.hash, line.length = total, stop - start
             following = stop + 1 + (points[stop] == 13 and points[stop + 1] == 10)
