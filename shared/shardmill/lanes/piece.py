@@ -86,9 +86,8 @@ class _PieceTask:
         self._job, self._piece, self._store = job, piece, store
         self._key, self._unfiltered = job.piece_key(piece_digest), job.unfiltered_key(piece_digest)
         self._shared = self._key[:SHARED_DIGITS]
-        self._latest = Derived(
-            store, self._shared, "latest"
-        )  # names the key that was last stored with filters
+        # It names the key under which the piece was last stored with filters.
+        self._latest = Derived(store, self._shared, "latest")
 
     def run(self) -> bool:
         """Returns whether it had to tokenize."""
@@ -102,21 +101,21 @@ class _PieceTask:
 
     def _store_documents(self) -> tuple[np.ndarray, bool]:
         earlier = self._earlier()
-        rows = _record_rows(next(iter(earlier.values()))[1]) if earlier else self._contents.rows
+        known = next((table["row"] for _, table in earlier.values()), None)
+        rows = self._contents.rows if known is None else known[last_parts(known)]
         verdicts, rewritten = self._job.filters.judge(
             self._shared, rows, lambda: self._at(rows).texts(), self._store
         )
         if rewritten:
             self._contents.rewritten.update(rewritten)
         kept = np.delete(rows, verdicts.dropped["document"])
-        source = next(
-            (key for key, (_, old) in earlier.items() if np.isin(kept, _tokenized_rows(old)).all()), None
-        )
-        account, documents = (
-            self._copy(source, earlier[source][0], kept) if source else self._tokenize(rows, kept)
-        )
+        source = next((key for key, (_, old) in earlier.items() if _has_tokens(old, kept)), None)
+        if source:
+            account, documents = earlier[source][0], self._copy(source, kept)
+        else:
+            account, documents = self._tokenize(rows, kept)
         table, lasts = _with_dropped(documents.table, rows, kept)
-        if source and len(table) == len(earlier[source][1]):
+        if source and len(table) == len(earlier[source][1]):  # else a dropped conversation had several parts
             self._copy_derived(source)
         account = replace(account, extra_parts=len(table) - int((lasts >= 0).sum()))
         self._store.put_piece(self._key, account, replace(documents, table=table))
@@ -131,10 +130,10 @@ class _PieceTask:
         keys += [self._unfiltered] if self._job.filters.steps else []
         return {key: head for key in keys if (head := self._store.head(key)) and head[0].reusable}
 
-    def _copy(self, source: str, account: PieceAccount, kept: np.ndarray) -> tuple[PieceAccount, Documents]:
+    def _copy(self, source: str, kept: np.ndarray) -> Documents:
         documents = self._store.documents(source)
         self._store.put_memo(self._key, self._store.sample(source), "samples")
-        return account, documents.take(np.flatnonzero(np.isin(documents.table["row"], kept)))
+        return documents.take(np.flatnonzero(np.isin(documents.table["row"], kept)))
 
     def _copy_derived(self, source: str) -> None:
         lacking = {VERDICTS, SKETCHES, SHINGLES} if self._job.sketches_all else {VERDICTS}
@@ -210,12 +209,8 @@ def _require_rows(contents: PieceContents, rows: np.ndarray) -> None:
         )
 
 
-def _record_rows(table: np.ndarray) -> np.ndarray:
-    return table["row"][last_parts(table["row"])]
-
-
-def _tokenized_rows(table: np.ndarray) -> np.ndarray:
-    return table["row"][table["length"] > 0]
+def _has_tokens(table: np.ndarray, rows: np.ndarray) -> bool:
+    return bool(np.isin(rows, table["row"][table["length"] > 0]).all())
 
 
 def _with_dropped(table: np.ndarray, rows: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

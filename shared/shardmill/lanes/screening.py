@@ -56,14 +56,14 @@ class Screening:
         self._signatures = removed_signatures(lane, inputs)
         self._rules: set[Rule] = set()
         self._judged = self._unspaced = 0
-        self._unread: list[DroppedExample] = []  # of the records that never became documents
-        self._unread_counts: Counter[str] = Counter()
+        self._rejected: list[DroppedExample] = []  # of the records that never became documents
+        self._rejected_counts: Counter[str] = Counter()
 
     def apply(self, part: LanePiece, summary: PieceAccount) -> None:
         for reason, rows in summary.rejected.items():
-            for row in rows[: max(0, EXAMPLES_PER_REASON - self._unread_counts[reason])]:
-                self._unread.append(DroppedExample(reason=reason, place=(part.file, part.piece, row)))
-                self._unread_counts[reason] += 1
+            for row in rows[: max(0, EXAMPLES_PER_REASON - self._rejected_counts[reason])]:
+                self._rejected.append(DroppedExample(reason=reason, place=(part.file, part.piece, row)))
+                self._rejected_counts[reason] += 1
         if len(self._listed):
             hashes = Derived(part.store, part.key, HASHES).read()[0]
             columns = [part.table["hash"], *(hashes[name] for name in hashes.dtype.names or ())]
@@ -94,8 +94,8 @@ class Screening:
 
     def funnel(self, parts: Sequence[LanePiece], jobs: Mapping[str, Job]) -> Funnel:
         drawn, removals = list(self._histograms(parts)), self._inputs.removals
-        examples = (*self._unread, *_examples(parts), *(each for _, own in drawn for each in own))
-        self._note_origins(examples, jobs)
+        examples = (*self._rejected, *_examples(parts), *(each for _, own in drawn for each in own))
+        self._store_origins(examples, jobs)
         gone = [
             (part, part.table[drop.indexes])
             for part in parts
@@ -150,7 +150,7 @@ class Screening:
             causes["value"], causes["limit"] = dropped["value"], limit
         return causes
 
-    def _note_origins(self, examples: Sequence[DroppedExample], jobs: Mapping[str, Job]) -> None:
+    def _store_origins(self, examples: Sequence[DroppedExample], jobs: Mapping[str, Job]) -> None:
         """Tells `inspect` where the examples' files are. That must not be in the release, so it is in the store."""
         wanted = {example.place[0] for example in examples}
         for source, job in jobs.items() if wanted else ():
@@ -181,9 +181,8 @@ def _examples(parts: Sequence[LanePiece]) -> Iterator[DroppedExample]:
         for reason, indexes, causes in part.drops:
             if counts[reason] < EXAMPLES_PER_REASON:
                 found = causes() if causes else part.blank_causes(indexes)
-                for row in np.unique(part.table["row"][indexes])[
-                    : EXAMPLES_PER_REASON - counts[reason]
-                ].tolist():
+                rows = np.unique(part.table["row"][indexes]).tolist()
+                for row in rows[: EXAMPLES_PER_REASON - counts[reason]]:
                     counts[reason] += 1
                     detail = detail_of(found[found["row"] == row][0])._asdict()
                     yield DroppedExample(reason=reason, place=(part.file, part.piece, row), **detail)
