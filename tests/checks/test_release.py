@@ -1,6 +1,5 @@
 """Each check must fail on damage of its own kind, name the file, and be repaired by the next build."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -8,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from shardmill.base.workers import open_workers
+from shardmill.base.workers import NoWorkers
 from shardmill.checks.release import check_release
 from shardmill.layouts.flat import plan
 from shardmill.recipe.load import load_recipe
@@ -27,8 +26,7 @@ def built(project):
 
 
 def verdict_of(folder):
-    with contextlib.closing(open_workers(1)) as workers:
-        return check_release(folder, workers)
+    return check_release(folder, NoWorkers())
 
 
 def edit(change):

@@ -76,9 +76,9 @@ def _first_of_each(findings: list[Finding], shard: ShardRecord) -> list[Finding]
 def _check_block(
     tokenizer: TokenizerRecord, record: SetRecord, shard: ShardRecord, block: Block, offset: int
 ) -> Iterator[Finding]:
-    ids = block.ids
-    if ids.max(initial=0) >= tokenizer.vocab_size or (ids.dtype.kind == "i" and ids.min(initial=0) < 0):
-        at = int(np.argmax((ids >= min(tokenizer.vocab_size, np.iinfo(ids.dtype).max)) | (ids < 0)))
+    ids = block.ids.view(f"<u{block.ids.itemsize}")  # so a negative id is too high
+    if int(ids.max(initial=0)) >= tokenizer.vocab_size:
+        at = int(np.argmax(ids >= tokenizer.vocab_size))
         message = f"has an id outside the vocabulary of {tokenizer.vocab_size:,} at token {offset + at:,}"
         yield Finding("token_counts", shard.files["ids"], message)
     for at, fault in check_mask(block, [record.lanes[lane] for lane in shard.lanes]):
