@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardmill.base.display import table
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
 from shardmill.lanes.selection import Selection
@@ -92,39 +91,13 @@ class Flat(Layout[FlatSpec]):
         return {lane: {"requested": weight, "epochs": passes[lane]} for lane, weight in weights.items()}
 
     def describe(self, index: Index, record: SetRecord) -> list[str]:
-        totals, shares = record.totals(), self.shares(record)
-        rows = [
-            (
-                name,
-                f"{shares[name]['requested']:.4g}",
-                totals[name].documents,
-                totals[name].tokens,
-                totals[name].trained_tokens,
-                f"{shares[name]['epochs']:,.2f}",
-                f"the same bytes as {lane.link}"
-                if lane.link
-                else "replies only"
-                if lane.kind == "chat"
-                else "all",
-            )
-            for name, lane in record.lanes.items()
-            if not lane.absent
-        ]
+        spec = self.spec
         validation = [VALIDATION] if any(shard.split == "validation" for shard in record.shards) else []
-        budget = (
-            f"{self.spec.train_tokens:,} tokens"
-            if self.spec.train_tokens
-            else "as many tokens as the set holds"
-        )
+        texts = [PER_SHARD] if spec.files == "per_shard" else [FORMAT, *validation, EXAMPLE]
         return [
-            table(["Lane", "Weight", "Documents", "Tokens", "Trained tokens", "Epochs", "Loss"], rows),
-            f"Epochs are for training on {budget}.",
+            f"Epochs are for training on {spec.train_tokens:,} tokens." if spec.train_tokens else "",
             *(
-                text.format(
-                    bits=8 * self.spec.id_bytes, size=self.spec.id_bytes, folder=self.spec.folder or "."
-                )
-                for text in (
-                    [PER_SHARD] if self.spec.files == "per_shard" else [FORMAT, *validation, EXAMPLE]
-                )
+                text.format(bits=8 * spec.id_bytes, size=spec.id_bytes, folder=spec.folder or ".")
+                for text in texts
             ),
         ]

@@ -1,4 +1,4 @@
-"""The `rows` layout: each corpus is one stream of tokens, cut into uint16 rows of one width."""
+"""The `rows` layout: each lane is one stream of tokens, cut into uint16 rows of one width."""
 
 import itertools
 import math
@@ -27,11 +27,11 @@ from shardmill.recipe.sets import RowsSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
 
-# With more files than this, neighbours from one corpus share a line.
+# With more files than this, neighbours from one lane share a line.
 FILES_LISTED = 64
 FORMAT = """\
 Each `.npy` file is a uint16 array of shape `(n, {width})`. Documents follow one another and run across \
-rows. A corpus, and each later addition to it, starts a new file. Its last partial row is left out until \
+rows. A lane, and each later addition to it, starts a new file. Its last partial row is left out until \
 more is added. The files in `documents/` say where each document lies."""
 SHORT = """\
 Each training row had a {chance:.2%} chance of being cut at a uniform length from 1 to {longest} and filled \
@@ -51,28 +51,10 @@ for file in sorted(Path({folder!r}).glob("train_*.npy")):
 ```"""
 
 
-def describe_rows(spec: RowsSpec, tokenizer: TokenizerRecord, record: SetRecord) -> list[str]:
-    short = SHORT.format(chance=spec.short_rows, longest=spec.seq_len - 1, pad=pad_id(tokenizer))
-    held = sum(counts.documents for counts in record.totals("validation").values())
-    return [
-        _corpora(record),
-        _files(spec, record),
-        FORMAT.format(width=spec.seq_len),
-        short if spec.short_rows else "",
-        VALIDATION.format(count=held) if held else "",
-        EXAMPLE.format(folder=spec.folder or "."),
-    ]
-
-
-def _corpora(record: SetRecord) -> str:
+def _unknown_rates(record: SetRecord) -> str:
     totals, unknown = record.totals(), listed_unknown(record)
-    shares = shares_of({lane: counts.tokens for lane, counts in totals.items()})
-    rows = [
-        [lane, counts.documents, counts.tokens, f"{shares[lane]:.2%}"]
-        + ([f"{unknown.get(lane, 0) / (counts.tokens or 1):.3%}"] if unknown else [])
-        for lane, counts in totals.items()
-    ]
-    return table(["Corpus", "Documents", "Tokens", "Share", *(["UNK rate"] if unknown else [])], rows)
+    rows = [[lane, f"{unknown.get(lane, 0) / (counts.tokens or 1):.3%}"] for lane, counts in totals.items()]
+    return table(["Lane", "UNK rate"], rows) if unknown else ""
 
 
 def _files(spec: RowsSpec, record: SetRecord) -> str:
@@ -87,7 +69,7 @@ def _files(spec: RowsSpec, record: SetRecord) -> str:
         files = " to ".join(dict.fromkeys(shards[at].files["ids"] for at in (0, -1)))
         tokens = sum(counts.tokens for shard in shards for counts in shard.counts)
         rows.append((files, ", ".join(shards[0].lanes), sum(s.slots for s in shards) // spec.seq_len, tokens))
-    return table(["Files", "Corpus", "Rows", "Tokens"], rows)
+    return table(["Files", "Lane", "Rows", "Tokens"], rows)
 
 
 class Rows(Layout[RowsSpec]):
@@ -164,4 +146,14 @@ class Rows(Layout[RowsSpec]):
         return {lane: {"achieved": share} for lane, share in shares.items()}
 
     def describe(self, index: Index, record: SetRecord) -> list[str]:
-        return describe_rows(self.spec, index.tokenizer, record)
+        spec, tokenizer = self.spec, index.tokenizer
+        short = SHORT.format(chance=spec.short_rows, longest=spec.seq_len - 1, pad=pad_id(tokenizer))
+        held = sum(counts.documents for counts in record.totals("validation").values())
+        return [
+            _unknown_rates(record),
+            _files(spec, record),
+            FORMAT.format(width=spec.seq_len),
+            short if spec.short_rows else "",
+            VALIDATION.format(count=held) if held else "",
+            EXAMPLE.format(folder=spec.folder or "."),
+        ]
