@@ -2,11 +2,8 @@
 
 import functools
 import unicodedata
-from pathlib import Path
 
 import numpy as np
-
-from shardmill.base.compiling import cached_bytes, kernel
 
 _SCRIPTS_END, _IDEOGRAPHS_END = 0x20000, 0x40000
 WORD = 6
@@ -24,32 +21,7 @@ UNSPACED_LANGUAGES = frozenset({"dz", "ja", "km", "lo", "my", "th", "wuu", "yue"
 @functools.cache
 def categories() -> np.ndarray:
     """The Unicode category of each code point of the first two planes. The next two hold only ideographs."""
-
-    def look_up() -> bytes:
-        return "".join(map(unicodedata.category, map(chr, range(_SCRIPTS_END)))).encode()
-
-    name = f"categories.{unicodedata.unidata_version}"
-    return np.frombuffer(cached_bytes(Path(__file__), name, look_up), "S2")
-
-
-def count_unspaced(points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """For each text, its characters in scripts without spaces."""
-    counts = np.zeros(len(bounds) - 1, np.int64)
-    _count_in_ranges(points, bounds, np.array(UNSPACED, np.uint32), counts)
-    return counts
-
-
-@kernel
-def _count_in_ranges(points: np.ndarray, bounds: np.ndarray, ranges: np.ndarray, counts: np.ndarray) -> None:
-    for text in range(len(counts)):
-        own, highest = points[bounds[text] : bounds[text + 1]], np.uint32(0)
-        for at in range(len(own)):
-            highest = max(highest, own[at])
-        for number in range(len(ranges)):
-            first, last, count = ranges[number, 0], ranges[number, 1], 0
-            for at in range(len(own) if highest >= first else 0):
-                count += (first <= own[at]) & (own[at] <= last)
-            counts[text] += count
+    return np.frombuffer("".join(map(unicodedata.category, map(chr, range(_SCRIPTS_END)))).encode(), "S2")
 
 
 @functools.cache

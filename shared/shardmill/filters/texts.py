@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.base.documents import bounds_of
-from shardmill.filters.scripts import count_unspaced
+from shardmill.filters.scripts import UNSPACED
 from shardmill.filters.words import (
     LINE,
     WORD,
@@ -79,13 +79,13 @@ class Texts:
     def lines(self) -> Items:
         return self._split(split_lines, LINE)
 
-    def count(self, part: str) -> np.ndarray:
-        return np.array([text.count(part) for text in self.strings], np.int64)
-
     @cached_property
     def unspaced(self) -> np.ndarray:
         """Which texts are mostly in a script that puts no spaces between words."""
-        return 3 * count_unspaced(self.points, self.bounds) > self.lengths
+        places = np.flatnonzero(self.points >= UNSPACED[0][0])
+        points = self.points[places]
+        found = np.logical_or.reduce([(first <= points) & (points <= last) for first, last, _ in UNSPACED])
+        return 3 * np.diff(np.searchsorted(places[found], self.bounds)) > self.lengths
 
     def _split(self, kernel: Any, dtype: np.dtype) -> Items:
         # Untouched pages cost nothing, so there is room for an item at every character.

@@ -17,5 +17,5 @@ def measure(texts: Texts, options: FineWebQuality) -> dict[str, np.ndarray]:
         "punctuated_lines": share(lines.sum(filled & punctuated), count),
         "short_lines": share(lines.sum(filled & (lines["length"] <= options.short_line)), count),
         "repeated_line_chars": share(repeated, lines.sum(lines["length"])),
-        "line_breaks": share(texts.count("\n"), texts.words.counts),
+        "line_breaks": share(np.array([text.count("\n") for text in texts.strings]), texts.words.counts),
     }
