@@ -7,7 +7,7 @@ numba's cache notices edits only to this file, so every constant that the compil
 
 import numpy as np
 
-from shardmill.base.compiling import compiled
+from khmer_assets.segmenter.compiling import compiled
 
 # What a feature looks at. The first four are the text of 1 to 4 clusters.
 ONE, TWO, THREE, FOUR, TYPE, FOREIGN, FIRST, LAST = range(8)

@@ -115,7 +115,7 @@ def test_compiling_beside_a_folder_that_cannot_be_written(tmp_path, user_cache):
     # A file in a folder's place stops root too, which permissions would not.
     (tmp_path / "__pycache__").touch()
     (tmp_path / "one.py").write_text(
-        "from shardmill.base.compiling import compiled\n@compiled\ndef one():\n    return 1\nprint(one())"
+        "from khmer_assets.segmenter.compiling import compiled\n@compiled\ndef one():\n    return 1\nprint(one())"
     )
     home = str(tmp_path / ("home" if user_cache else "__pycache__"))
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
