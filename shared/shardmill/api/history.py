@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from shardmill.api.recipes import OpenRecipe
 from shardmill.base.digests import digest
 from shardmill.base.disk import write_whole
 from shardmill.base.errors import ShardmillError
@@ -151,15 +150,10 @@ def _record(recipe: Recipe, workspace: Workspace) -> BuildRecord | None:
         return None
 
 
-@dataclass(frozen=True)
-class Build:
-    outcome: Outcome
-
-
-def build_recorded(opened: OpenRecipe, settings: Settings, progress: Progress) -> Build:
-    """The one way in which the fronts build."""
-    recipe, workspace, started = opened.recipe, settings.workspace, time.time()
-    file, before = opened.file and os.path.relpath(opened.file, workspace.folder), _record(recipe, workspace)
+def build_recorded(recipe: Recipe, path: Path | None, settings: Settings, progress: Progress) -> Outcome:
+    """`path` is the recipe's file, if it has one."""
+    workspace, started = settings.workspace, time.time()
+    file, before = path and os.path.relpath(path, workspace.folder), _record(recipe, workspace)
     if file and before and before.recipe_file not in (None, file):
         _mind_namesake(recipe, workspace, file, str(before.recipe_file), progress)
     versions = RecipeVersions.of(recipe)
@@ -168,7 +162,7 @@ def build_recorded(opened: OpenRecipe, settings: Settings, progress: Progress) -
         record = BuildRecord.of(outcome.inputs, versions, started)
         record = record.but(digest=outcome.verdict.digest, recipe_file=file)
         write_whole(workspace.work(recipe) / BUILD_RECORD_FILE, [record.to_json()])
-    return Build(outcome)
+    return outcome
 
 
 def _mind_namesake(recipe: Recipe, workspace: Workspace, file: str, earlier: str, progress: Progress) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardmill.base.errors import ShardmillError
 from shardmill.recipe.functions import GIVEN, Given
@@ -15,17 +15,12 @@ from shardmill.recipe.model import Recipe
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
-class OpenRecipe(NamedTuple):
-    recipe: Recipe
-    file: Path | None
-
-
 @contextlib.contextmanager
-def open_recipe(recipe: RecipeLike, folder: Path) -> Iterator[OpenRecipe]:
-    """A dict's data and functions can be found for as long as it is open."""
+def open_recipe(recipe: RecipeLike, folder: Path) -> Iterator[tuple[Recipe, Path | None]]:
+    """With its file, if it has one. A dict's data and functions can be found for as long as it is open."""
     if isinstance(recipe, str | os.PathLike):
         file = find_recipe(recipe, folder)
-        yield OpenRecipe(load_recipe(file), file)
+        yield load_recipe(file), file
         return
     if not isinstance(recipe, Mapping):
         raise ShardmillError(f"A recipe is a YAML file's path or a dict, not a {type(recipe).__name__}.")
@@ -33,7 +28,7 @@ def open_recipe(recipe: RecipeLike, folder: Path) -> Iterator[OpenRecipe]:
     loaded = recipe_of(objects.replace(recipe, ()), folder)
     token = GIVEN.set(objects.given)
     try:
-        yield OpenRecipe(loaded, None)
+        yield loaded, None
     finally:
         GIVEN.reset(token)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.api.history import build_recorded
-from shardmill.api.recipes import OpenRecipe, RecipeLike, open_recipe
+from shardmill.api.recipes import RecipeLike, open_recipe
 from shardmill.api.results import Release
 from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
@@ -38,8 +38,8 @@ class Session(NamedTuple):
 
     def build(self) -> Release:
         """A failed check raises nothing here. The result is then false."""
-        built = build_recorded(OpenRecipe(self.recipe, self.file), self.settings, self.progress)
-        return Release(built.outcome, time.monotonic() - self.progress.started)
+        outcome = build_recorded(self.recipe, self.file, self.settings, self.progress)
+        return Release(outcome, time.monotonic() - self.progress.started)
 
     def publish(self, **options: Any) -> "Published":
         from shardmill.tools.publish import publish
@@ -59,9 +59,9 @@ def open_session(
     place = Workspace.at(workspace)
     with (
         contextlib.closing(progress or TerminalProgress()) as shown,
-        open_recipe(recipe, place.folder) as opened,
+        open_recipe(recipe, place.folder) as (loaded, file),
     ):
-        yield Session(opened.recipe, opened.file, Settings(place, **settings), shown)
+        yield Session(loaded, file, Settings(place, **settings), shown)
 
 
 def check_workers(workers: int | None) -> None:
