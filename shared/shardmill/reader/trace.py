@@ -163,8 +163,9 @@ class StepTracer:
             whole_number("rank", rank, 0, phases[number].world_size - 1)
         if not self._traceable(number):
             raise ShardmillError(
-                "That step read shards that a refresh has since written or packed anew. Trace it in the release "
-                "of its time."
+                "That step read shards that a later build has rewritten, so only the release of its time can trace "
+                "it. If `shardmill log` still lists that release, open it by its `revision`. A removal deletes the "
+                "releases that held the record, and their steps can then no longer be traced."
             )
         drawn = self._schedule.drawn(number, step, 1, self._ends[number])
         found = self._read(number, drawn, np.full(len(drawn.ranks), rank is None) | (drawn.ranks == rank))

@@ -30,7 +30,7 @@ from shardmill.tools.export.privacy import (
     refuse_removed,
     withheld_notes,
 )
-from shardmill.tools.export.streams import Mixing, SetStreams
+from shardmill.tools.export.streams import MIXED, Mixing, SetStreams
 from shardmill.tools.export.summary import EXPORT_FILE, Export, Exported, LaneShare
 from shardmill.tools.export.target import staging
 from shardmill.tools.export.writer import Sequences, Stream, Writer
@@ -94,7 +94,8 @@ def export_release(
                 mixing = Mixing(seed_used := seed or 0, tokens)
             own = []
             for stream, documents in source.mixed(mixing, staged) if mixing else source.stored():
-                progress.stage(f"Exporting {stream.set}/{stream.split}/{stream.name}")
+                what = "" if stream.name == MIXED else f"lane `{stream.name}` of "
+                progress.stage(f"Exporting the {stream.split} split of {what}set `{stream.set}`")
                 weight = None if mixing else source.weight(stream.name)
                 own.append(_write(stream, documents, staged, kind, source.record, weight))
             streams += own
