@@ -13,11 +13,11 @@ import numpy as np
 
 from shardmill.base.digests import bytes_digest
 from shardmill.base.lock import PinnedSet, hash_of
-from shardmill.filters.duplicates import SeenHashes, is_in
+from shardmill.filters.duplicates import is_in
+from shardmill.lanes.duplicates import Duplicates
 from shardmill.lanes.fitting import WRITTEN, CutCopies
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.near import near_filter
 from shardmill.lanes.parts import LanePiece
 from shardmill.lanes.splits import Split
 from shardmill.lanes.validation import ValidationDocument, grouped, place_of
@@ -55,9 +55,9 @@ class Selection:
         self._spec, (own, others) = inputs.recipe.sets[name], kept_out
         awaited = [hash_of(pin) for split in splits.values() for pin in split.awaited]
         self._excluded = _Excluded(own, others, awaited)
-        self._seen = SeenHashes() if self._spec.dedup != "none" else None
-        self._near = near_filter(inputs.recipe, name, own)
-        self._cuts = _Cuts(lanes, own, bool(self._seen)) if self._spec.packs_rows else None
+        self._duplicates = Duplicates.in_set(name, inputs, ((pick.part, pick.document) for pick in own))
+        self._dedups = self._spec.dedup != "none"
+        self._cuts = _Cuts(lanes, own, self._dedups) if self._spec.packs_rows else None
         self._repeats = _Repeats(lanes, previous.standalone) if self._spec.drops_repeated_corpora else None
         self._sources = {each: iter(lane) for each, lane in lanes.items()}
         self._read: dict[str, list[LanePiece]] = {each: [] for each in lanes}
@@ -75,7 +75,7 @@ class Selection:
         part = self._peek(lane, position)
         if part is None or part.batch > last_batch:
             return None
-        if (self._seen or self._repeats) and not self._spec.reads_on_demand:
+        if (self._dedups or self._repeats) and not self._spec.reads_on_demand:
             # Batch after batch, so that new data never displaces a document of a finished shard.
             while self._admitted[lane] <= position:
                 waiting = ((self._peek(each, done), each) for each, done in self._admitted.items())
@@ -103,10 +103,7 @@ class Selection:
         if self._repeats:
             self._repeats.apply(self.lanes[lane], part)
         self._excluded.apply(part)
-        if self._seen:
-            part.drop_duplicates(self._seen)
-        if self._near:
-            self._near(part)
+        self._duplicates.apply(part)
         if self._cuts and part.fit:
             self._cuts.apply(lane, part)
 

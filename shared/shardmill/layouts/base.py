@@ -116,11 +116,6 @@ class Layout(Generic[Spec]):
         """Compares the layout's manifests and shares with what was `counted` in each shard's bytes."""
         raise NotImplementedError
 
-    @staticmethod
-    def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        """Checks a folder that has the layout's data files, but no index."""
-        raise NotImplementedError
-
     def manifests(self, index: Index, record: SetRecord, lock: Lock) -> dict[str, bytes]:
         """The layout's own JSON files, by path in the release."""
         return {}

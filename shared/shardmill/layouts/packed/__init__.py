@@ -8,7 +8,6 @@ from typing import Any
 from shardmill.base.errors import ShardmillError
 from shardmill.base.lock import Lock
 from shardmill.base.models import json_bytes
-from shardmill.base.workers import Workers
 from shardmill.lanes.selection import Selection
 from shardmill.layouts.base import Layout, Placed, Planning
 from shardmill.layouts.packed.checks import (
@@ -17,7 +16,6 @@ from shardmill.layouts.packed.checks import (
     check_rows,
     check_shard_shares,
     check_shares,
-    read_unindexed,
 )
 from shardmill.layouts.packed.files import read_shard
 from shardmill.layouts.packed.manifests import (
@@ -36,11 +34,9 @@ from shardmill.layouts.packed.plan import PackedPlanner, pad_id, tokens_ahead
 from shardmill.layouts.packed.queue import WINDOW
 from shardmill.layouts.shards import Block
 from shardmill.layouts.suggesting import VALIDATION_SHARE, Keys, Surveyed, narrow_ids, power_below
-from shardmill.layouts.unindexed import check_shards
 from shardmill.recipe.sets import PackedSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, Index, SetRecord, ShardRecord, TokenizerRecord, lane_totals
-from shardmill.shard_formats.packed import NAME
 
 SIZE = "There are {rows:,} training rows, which are {fill:.2%} full. Weights and shares are of {unit}."
 FORMAT = """\
@@ -143,10 +139,6 @@ class Packed(Layout[PackedSpec]):
             STATE: state(self.spec, index, record, lock),
         }
         return {self.spec.place(name): json_bytes(value) for name, value in made.items()}
-
-    @staticmethod
-    def check_unindexed(folder: Path, names: list[str], workers: Workers) -> Iterable[Finding]:
-        return check_shards(folder, names, NAME, read_unindexed, workers)
 
     def shares(self, record: SetRecord) -> dict[str, dict[str, float]]:
         shares, states = (

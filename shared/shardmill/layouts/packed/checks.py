@@ -8,17 +8,14 @@ import orjson
 
 from shardmill.layouts.packed.manifests import META, figures, shards_of
 from shardmill.layouts.shards import Block
-from shardmill.layouts.unindexed import Fault
 from shardmill.recipe.sets import PackedSpec
 from shardmill.release.findings import Finding
 from shardmill.release.index import Counts, SetRecord, ShardRecord, lane_totals
-from shardmill.shard_formats import packed
 
 SET_TOLERANCE, SHARD_TOLERANCE = 0.001, 0.01
 EXACT_FROM_TOKENS = 1_000_000
 LEAST_FILL, TIGHT_FROM_ROWS = 0.99, 1000
 SHARE_KEYS = ("unit", "requested_shares", "shares")
-SLOTS_READ = 1 << 21  # at a time, in a folder with no index
 
 
 def check_rows(width: int, pad: int | None, file: str, block: Block) -> Iterator[Finding]:
@@ -27,9 +24,7 @@ def check_rows(width: int, pad: int | None, file: str, block: Block) -> Iterator
         yield Finding("mask_validity", file, f"has a span that runs over the end of a row at token {start:,}")
     for row in np.flatnonzero(~block.mask.reshape(-1, width).any(axis=1))[:1]:
         yield Finding("mask_validity", file, f"has a row with no trained token at token {row * width:,}")
-    starts = np.r_[0, block.stops]
-    sizes = np.r_[block.starts, len(block.ids)] - starts
-    padding = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    padding = block.padding
     for at in padding[block.mask[padding] != 0][:1]:
         yield Finding("mask_validity", file, f"has trained padding at token {at:,}")
     for at in padding[block.ids[padding] != pad][:1]:
@@ -132,20 +127,3 @@ def _off(
 
 def _share(spec: PackedSpec, lane: str, share: float, weights: dict[str, float]) -> str:
     return f"has {share:.2%} of its {spec.unit.replace('_', ' ')} from `{lane}`, not {weights[lane]:.2%}"
-
-
-def read_unindexed(file: memoryview) -> tuple[int, int, list[Fault]]:
-    """Gives the first row that breaks each rule."""
-    found: dict[str, Fault] = {}
-    with packed.opened(file) as arrays:
-        count, width = arrays[0].header.shape
-        for first in range(0, count, step := max(1, SLOTS_READ // width)):
-            ids, mask = (array.rows(min(step, count - first)) for array in arrays)
-            for check, fault, rows in [
-                ("token_counts", "has a negative id", ids.min(axis=1) < 0),
-                ("mask_validity", "has a mask value that is neither 0 nor 1", mask.max(axis=1) > 1),
-                ("mask_validity", "has no trained target", ~mask[:, 1:].any(axis=1)),
-            ]:
-                if rows.any():
-                    found.setdefault(fault, (check, f"{fault} in row {first + rows.argmax():,}"))
-    return count, width, list(found.values())
