@@ -105,7 +105,7 @@ def test_fine_tune(reader, files, project):
 def test_pretrain(reader, project, shardmill, capsys):
     short = "\n\n".join(article(101).split("\n\n")[:4])
     spoiled = [f"{article(2)} Thanks.", f"{article(102)} Add to cart.", f"{article(103)}\n\n{QUESTION}"]
-    first = crawl([article(100), short, *map(article, range(30)), *spoiled])
+    first = crawl([article(100), article(0), short, *map(article, range(1, 30)), *spoiled])
     second = crawl([f"{article(104)} Write to ada@harbour.org today.", "Le port était calme ce matin-là."])
     second += [*crawl([article(105)], "www.spam.example"), response("https://a.example", "", status="404 No")]
     Path("crawl").mkdir()
