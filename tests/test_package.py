@@ -67,3 +67,21 @@ def test_the_example_project_crawls_releases_and_trains_under_the_multiprocess_e
 
 def test_every_layout_has_its_keys_and_its_registration():
     assert LAYOUTS.keys() == SPECS.keys()
+
+
+def test_a_command_says_what_an_install_for_the_reader_lacks(project):
+    script = "import sys; sys.modules['yaml'] = None; from shardmill.__main__ import main; main()"
+    done = project.run("python", "-c", script, "build", "recipe.yaml")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "full install" in done.stderr and "`yaml`" in done.stderr
+
+
+def test_build_answers_alike_with_and_without_the_parser(project):
+    project.recipe({"s": "s.jsonl"})
+    forms = ["recipe.yaml", "--json"], ["--json", "recipe.yaml"]
+    plain, parsed = (project.cli("build", *form) for form in forms)
+    assert (plain.returncode, plain.stderr) == (parsed.returncode, parsed.stderr)
+    assert plain.returncode == 1 and plain.stderr.startswith("error: Source `s`")
+    project.jsonl("s.jsonl", texts(3))
+    plain, parsed = (json.loads(project.cli("build", *form).stdout) for form in forms)
+    assert plain["digest"] == parsed["digest"]

@@ -122,3 +122,12 @@ def test_without_an_atomic_swap_a_death_between_the_renames_is_undone(scenes, mo
     scene.project.build()
     assert snapshot(scene.project.out) == scene.after
     scene.require_recovery()
+
+
+def test_a_build_names_the_shard_that_it_repaired(project):
+    project.recipe({"s": project.jsonl("s.jsonl", texts(20))})
+    assert not project.build().repaired
+    before, (shard,) = snapshot(project.out), project.out.glob("s.u[13]?")
+    poke(shard, "u1", 8, 0x7E)
+    assert shard.name in project.build(recheck=True).repaired
+    assert snapshot(project.out) == before

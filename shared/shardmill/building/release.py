@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardmill.base.disk import scratch_name
@@ -48,6 +48,7 @@ class Outcome:
     inputs: Inputs
     edits: Sequence[Setting] = ()  # the recipe's keys that changed
     held: bool = False  # whether a rollback kept the build from running
+    repaired: Sequence[str] = ()  # files that failed a check, and were written again
 
     @property
     def tokenized(self) -> int:
@@ -87,7 +88,8 @@ def _build(context: BuildContext, inputs: Inputs, workers: Workers, retries: int
         and ((retries > 1 and units.discard_reused({f.file for f in damaged})) or units.discard_reused())
     ):
         context.progress.say(f"{damaged[0]}. Writing it again.")
-        return _build(context, inputs, workers, retries - 1)
+        outcome = _build(context, inputs, workers, retries - 1)
+        return replace(outcome, repaired=sorted({finding.file for finding in damaged}))
     return outcome
 
 

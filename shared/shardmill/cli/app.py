@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Annotated
 import typer
 
 from shardmill import __version__
-from shardmill.base.display import printable
 from shardmill.base.errors import ShardmillError
+from shardmill.base.exiting import exiting_on_errors
 from shardmill.cli import was_url
 from shardmill.cli.help import Command
 
@@ -62,9 +61,5 @@ def make_app(first_argument: str | None = None) -> typer.Typer:
 
 
 def run() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with exiting_on_errors():
         make_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="shardmill")
-    except ShardmillError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1)

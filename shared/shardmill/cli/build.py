@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardmill.api.session import open_session
-from shardmill.base.terminal import show_json
+from shardmill.api.command import build_and_show
 from shardmill.cli import JsonOption, RecipeArgument, WorkersOption
 
 
@@ -27,17 +26,5 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Build a recipe's release into out/, and check it."""
-    with open_session(
-        recipe,
-        workers=workers,
-        scheduler=scheduler,
-        locked=locked,
-        recheck=recheck,
-        allow_shrink=allow_shrink,
-    ) as session:
-        release = session.build()
-    if as_json:
-        show_json(release.to_dict())
-    else:
-        release.show()
-    raise typer.Exit(0 if release.passed else 1)
+    options = {"locked": locked, "recheck": recheck, "allow_shrink": allow_shrink}
+    raise typer.Exit(build_and_show(recipe, as_json, workers=workers, scheduler=scheduler, **options))

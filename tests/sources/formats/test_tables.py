@@ -81,7 +81,7 @@ def test_broken_rows_have_their_true_lines(desk):
         ("1,one\n2,two\n", "`header_row`", {"header_row": 0, "field": "column_2"}, ["one", "two"]),
         ("x,y\nn,line\n1,one\n", "`header_row`", {"header_row": 2, "field": "line"}, ["one"]),
         ("text,note\na,1\nb\n", "`pad_rows: true`", {"pad_rows": True}, ["a", "b"]),
-        ("text,text\na,b\n", r"\(field: text_2\)", {"field": "text_2"}, ["b"]),
+        ("text,text\na,b\n", "`field: text_2`", {"field": "text_2"}, ["b"]),
         ('text,n\n"a" b,1\n', "`quoted: false`", {"quoted": False}, ['"a" b']),
     ],
 )
