@@ -11,7 +11,6 @@ from shardmill.base.documents import Documents
 from shardmill.base.errors import DamagedStore
 from shardmill.base.store import PieceAccount, Store
 from shardmill.filters.derived import Derived
-from shardmill.filters.duplicates import SeenHashes
 from shardmill.lanes.account import OpenAccount
 from shardmill.lanes.fitting import Fit
 from shardmill.lanes.funnel import Place
@@ -139,17 +138,6 @@ class LanePiece:
             self.drops.append(Drop(reason, indexes.astype(np.uint32), causes))
             self.set_aside(indexes)
             self.account.drop(self.table["length"][indexes], reason)
-
-    def drop_duplicates(self, seen: SeenHashes) -> None:
-        """Two equal parts of one conversation are no duplicates."""
-        if self.continuous:
-            return
-        indexes, table = self.kept()
-        repeated = seen.add(table["hash"])
-        if repeated.any() and (table["row"][1:] == table["row"][:-1]).any():
-            _, firsts, kinds = np.unique(table["hash"], return_index=True, return_inverse=True)
-            repeated &= repeated[firsts[kinds]] | (table["row"][firsts[kinds]] != table["row"])
-        self.drop(indexes[repeated], "duplicate")
 
     def run(self, indexes: np.ndarray) -> PieceSlice:
         """`indexes` ascend."""
