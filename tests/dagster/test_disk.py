@@ -196,7 +196,7 @@ def test_pages_keep_validation_apart_and_show_a_lanes_share_and_own_notes(locati
         assert page["trained tokens"] == sum(c["trained_tokens"] for c in counts["train"])
         assert page["validation tokens"] == sum(c["tokens"] for c in counts["validation"]) > 0
         assert "summary" not in page.get("notes", "") and "warning" not in json.dumps(page).lower()
-    assert (lane["share"], "trained tokens" in ui.shown(SHARDS, "val_0")) == ("100.00%", False)
+    assert (lane["achieved"], "trained tokens" in ui.shown(SHARDS, "val_0")) == ("100.00%", False)
     assert float(ui.shown("demo_lane_odd")["epochs"]) > 0
     assert " `summary` " in ui.shown("demo_other")["notes"] and "\\" not in ui.shown("demo_other")["notes"]
 

@@ -3,7 +3,9 @@
 import re
 
 import numpy as np
+import pytest
 
+from shardmill.base.errors import ShardmillError
 from shardmill.base.reasons import meaning
 from tests.support import chats, texts
 
@@ -43,6 +45,42 @@ def test_the_terminal_the_card_and_the_page_leave_validation_out_of_the_trained_
     lanes = shardmill.json("inspect", "out/demo")["sets"]["sft"]["lanes"].values()
     assert sum(lane["scored_tokens"] for lane in lanes) == scored > 0
     assert sum(lane["trained_tokens"] for lane in lanes) == trained + scored
+
+
+def test_the_counts_add_up_and_a_filters_rules_can_be_copied(project, shardmill):
+    lanes = {"web": {"repeat": 2, "filters": [{"length": {"min_chars": 4, "max_chars": 99}}]}}
+    web = project.jsonl("web.jsonl", [*texts(20, words=3), "a", "b", "c" * 100])
+    project.recipe({"web": web}, lanes=lanes, sets={"main": {"layout": "packed", "seq_len": 65}})
+    shown = " ".join(shardmill("build", "recipe.yaml").split())
+    records, documents, tokens, trained, untrained = (
+        re.search(r" web ([\d, ]+?) 2\.00", shown)[1].replace(",", "").split()
+    )
+    assert (records, documents, int(tokens)) == ("23", "40", int(trained) + int(untrained))
+    assert "3 length Failed the filter's `min_chars` (2), `max_chars` (1). Added: 20 repeated" in shown
+
+
+def test_a_damaged_file_is_named_briefly_and_its_repair_is_reported(project, shardmill):
+    project.recipe(
+        {"web": project.jsonl("web.jsonl", texts(200))},
+        sets={"main": {"layout": "flat", "shard_tokens": 500}},
+    )
+    project.build()
+    assert "repairs" not in shardmill("build", "recipe.yaml")
+    (project.out / "web.u32").unlink()
+    shown = shardmill("verify", "demo", status=1)
+    assert 0 < shown.count("web.u32") <= 3 and "--recheck" in shown
+    assert re.search("repairs|Repaired web.u32", shardmill("build", "recipe.yaml", "--recheck"))
+    assert "FAILED" not in shardmill("verify", "demo")
+
+
+@pytest.mark.parametrize("target", ["recipe.yaml", "out/demo"])
+def test_why_names_the_nearest_record(project, shardmill, target):
+    (project.folder / "a.csv").write_text('text\nfirst\n"second\nof two\nand three lines"\n\nlast\n')
+    project.recipe({"web": "a.csv"})
+    project.build()
+    for line, nearest in [(1, 2), (4, 3), (6, 7)]:
+        with pytest.raises(ShardmillError, match=rf"a header.* The nearest is a\.csv:{nearest}\."):
+            shardmill("why", target, f"a.csv:{line}")
 
 
 def test_the_card_explains_each_column_once_and_each_sets_drops(project):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shardmill.base.errors import ShardmillError
-from shardmill.layouts.report import Report
+from shardmill.layouts.report import Report, reason_tables
 from shardmill.release.index import SetRecord
 from shardmill.release.manifest import release_digest
 from shardmill.tools.inspect import OpenRelease
@@ -24,7 +24,7 @@ def release_html(folder: Path, digest: str, report: Report, summary: str, notes:
     ]
     for name, figures in report.sets.items():
         parts.append(tag("p", tag("b", name), f" · {figures.headline}"))
-        parts += map(html_table, figures.tables())
+        parts += map(html_table, [figures.kept(), *reason_tables(figures.lanes)])
         if release_digest(folder) == digest:  # or the samples would be another release's
             parts.append(_samples(folder, report.index.sets[name]))
     # These classes stop MathJax from reading a text's dollar signs as mathematics.

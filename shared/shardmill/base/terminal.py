@@ -86,7 +86,10 @@ class TerminalProgress(Progress):
         self._shown = 0.0 if self._live else self.started
 
     def advanced(self, lane: str) -> None:
-        if time.monotonic() - self._shown >= (0.1 if self._live else 10):
+        # In a log, a line is for a build that has some way to go.
+        if time.monotonic() - self._shown >= (0.1 if self._live else 10) and (
+            self._live or self.fraction < 1
+        ):
             self._shown, filled = time.monotonic(), round(BAR * self.fraction)
             bar = f"[{'#' * filled}{'-' * (BAR - filled)}] " if self._live else ""
             self._line(f"{bar}{self.fraction:.0%} {self.status()} ({lane})")

@@ -56,7 +56,7 @@ def _show_set(name: str, each: SetDiff) -> None:
         ]
         for lane, counts in each.lanes.items()
     ]
-    show_table(("lane", "documents", "tokens", "trained or scored", "left out"), rows)
+    show_table(("lane", "documents", "tokens", "trained or scored", "dropped"), rows)
     show()
 
 

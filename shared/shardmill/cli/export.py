@@ -96,17 +96,17 @@ def export(
         return
     rows = [
         (
-            f"{s.set}/{s.split}/{s.name}",
+            s.set,
+            s.split,
+            "all lanes" if s.name == "all" else s.name,
             f"{s.weight:.4g}" if s.weight else "",
-            s.sequences,
-            s.tokens,
-            s.trained_tokens,
+            *sizes,
         )
         for s in done.streams
+        for sizes in [(s.sequences, s.tokens, s.trained_tokens)]
     ]
-    show_table(
-        ["set/split/name", "weight", "records" if as_records else "sequences", "tokens", "trained"], rows
-    )
+    unit = "records" if as_records else "sequences"
+    show_table(["set", "split", "lane", "weight", unit, "tokens", "trained tokens"], rows)
     if done.seed is not None:
         show()
         shares = [

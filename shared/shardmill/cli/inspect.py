@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from shardmill.api import commands
-from shardmill.base.display import in_words
 from shardmill.base.terminal import show, show_json, show_parts, show_table, show_wrapped, width
 from shardmill.cli import FolderArgument, JsonOption
 from shardmill.tools.inspect.funnel import Example, funnel_table
@@ -48,7 +47,7 @@ def inspect(
         typer.Option(metavar="FILE", dir_okay=False, help="Write one page with charts and samples."),
     ] = None,
 ) -> None:
-    """Show a release's figures, what was left out, and samples with their trained tokens."""
+    """Show a release's figures, what was dropped, and samples with their trained tokens."""
     count = samples if samples is not None else 1 if lane is None and shard is None else 3
     # A page and a script get every example that the release names.
     examples = MOST_SAMPLES if samples is None and (html or as_json) else count
@@ -90,7 +89,7 @@ def _show_funnels(found: SetInspection) -> None:
             show_table(*funnel_table(steps))
         for step in steps:
             for example in step.examples:
-                _show_example(f"  {in_words(step.reason)}", example)
+                _show_example(f"  {step.reason}", example)
 
 
 def _show_scores(found: SetInspection) -> None:

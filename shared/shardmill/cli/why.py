@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from shardmill.api import commands
-from shardmill.base.display import in_words
 from shardmill.base.reasons import meaning
 from shardmill.base.terminal import show, show_json, show_parts
 from shardmill.cli import JsonOption, WorkersOption
@@ -18,12 +17,16 @@ from shardmill.tools.why import Fate
 def why(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a release's folder.")],
     record: Annotated[
-        str, typer.Argument(metavar="FILE:LINE", help="A source's file, and a line or row from 1.")
+        str,
+        typer.Argument(
+            metavar="FILE:LINE",
+            help="A source's file, and a line from 1, or a record's number where it has no lines.",
+        ),
     ],
     workers: WorkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say where a record went: its shard and offset, or why it was left out."""
+    """Say where a record went: its shard and offset, or why it was dropped."""
     answer = commands.why(recipe, record, workers)
     if as_json:
         fates = [_as_json(fate) for fate in answer.fates]
@@ -31,11 +34,6 @@ def why(
         return
     for fate in answer.fates:
         _show(fate)
-    if not answer.current:
-        show(
-            "The release is missing or out of date, so this follows the recipe and sources as they are.",
-            "yellow",
-        )
 
 
 def _as_json(fate: Fate) -> dict[str, object]:
@@ -46,7 +44,7 @@ def _as_json(fate: Fate) -> dict[str, object]:
 
 
 def _show(fate: Fate) -> None:
-    verdict = ("kept", "green") if fate.kept else (f"left out ({in_words(str(fate.reason))})", "red")
+    verdict = ("kept", "green") if fate.kept else (f"dropped as {fate.reason}", "red")
     show_parts((f"Set {fate.set}, lane {fate.lane}: ", "bold"), verdict)
     for span in fate.spans:
         shard = f"shard {shard_name(span.shard)}, {span.split}"

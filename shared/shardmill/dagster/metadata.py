@@ -11,7 +11,7 @@ from shardmill.api.status import Status
 from shardmill.base.display import Table, bullets, listed, printable, prose, reason_bullets, table
 from shardmill.base.lock import PinnedTraining
 from shardmill.base.notes import PREFIX
-from shardmill.layouts.report import LaneFigures, flagged, left_out
+from shardmill.layouts.report import LaneFigures, reason_tables
 from shardmill.release.findings import FAULTS_SHOWN, Finding, failures, notes, shard_name
 from shardmill.release.history import Entry, Size
 from shardmill.release.index import Counts, ShardRecord
@@ -39,8 +39,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> dg.Metada
 
 
 def _reasons(lanes: dict[str, LaneFigures]) -> Entries:
-    tables = left_out(lanes, places=True), flagged(lanes)
-    return {each.header[0]: Md(reason_bullets(each)) for each in tables if each.rows}
+    return {each.header[0]: Md(reason_bullets(each)) for each in reason_tables(lanes, places=True)}
 
 
 def lacks_preview(entries: Entries) -> bool:

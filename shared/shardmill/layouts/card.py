@@ -6,7 +6,7 @@ import yaml
 
 from shardmill.base.display import bullets, plain, reason_bullets, table
 from shardmill.layouts import layout_of
-from shardmill.layouts.report import Report, SetFigures, flagged, left_out
+from shardmill.layouts.report import Report, SetFigures, reason_tables
 from shardmill.release.index import Index
 
 SAMPLE = (
@@ -19,9 +19,10 @@ COLUMNS = {
     "records": "the lines, rows or files that were read from those sources",
     "documents": "the texts or conversations that were kept",
     "trained": "the tokens that the loss is computed on. In a conversation, those are the replies",
+    "untrained": "the tokens that the model reads and need not predict, such as prompts",
     "validation": "the tokens that are kept apart from training",
-    "weight": "the share of training that the lane is meant to have",
-    "share": "the lane's share of the training data",
+    "requested": "the lane's weight, which is the share of training that it is meant to have",
+    "achieved": "the share that it has",
     "epochs": "how often training goes through the lane",
 }
 SHORT = 200  # characters of a sentence on a set's figures, which is repeated where it applies
@@ -42,7 +43,7 @@ def card(index: Index) -> str:
         "Each lane stays under the licence of its sources.",
         table(*report.sources()),
         *_held_out(index),
-        *_section("## Notes from the build", bullets(report.notes())),
+        f"## Notes from the build\n\n{bullets(report.notes())}" if report.notes() else "",
         "## Verifying",
         "`sha256sum -c MANIFEST.sha256` confirms the files. `shardmill verify .` also recounts the tokens, "
         "shares and masks, and `shardmill fetch <repo or URL>` downloads this dataset and does both. "
@@ -70,10 +71,6 @@ def _metadata(index: Index) -> str:
     return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
 
 
-def _section(heading: str, text: str) -> list[str]:
-    return [heading, text] if text else []
-
-
 def _overview(report: Report) -> str:
     first = next(iter(report.sets))
     return (
@@ -92,15 +89,17 @@ def _sets(report: Report) -> list[str]:
         explained = [text for text in described if len(text) > SHORT and not text.startswith("|")]
         homes = dict.fromkeys(first[text] for text in explained if first.setdefault(text, name) != name)
         kept = figures.kept()
-        new = [title for title in kept.header if title in columns]
+        new = [word for title in kept.header if (word := title.lstrip("=+ ")) in columns]
         sections += [
             f"## Set {plain(name)}",
             f"{figures.headline}.",
             table(*kept),
             "\n".join(f"- **{title.capitalize()}**: {columns.pop(title)}." for title in new),
-            *_special_lanes(figures),
-            *_section("### Left out", reason_bullets(left_out(figures.lanes))),
-            *_section("### Kept, but worth a look", reason_bullets(flagged(figures.lanes))),
+            *_withheld(figures),
+            *(
+                f"### {each.header[0].capitalize()}\n\n{reason_bullets(each)}"
+                for each in reason_tables(figures.lanes)
+            ),
             "### Files",
             *(f"Its files have the same format as those of {plain(home)}, above." for home in homes),
             *(text for text in described if first.get(text, name) == name),
@@ -108,16 +107,12 @@ def _sets(report: Report) -> list[str]:
     return sections
 
 
-def _special_lanes(figures: SetFigures) -> list[str]:
-    lanes = figures.lanes.items()
-    said = [
+def _withheld(figures: SetFigures) -> list[str]:
+    return [
         f"{plain(name)} is withheld: it is counted here, but its files are not published. {plain(lane.withheld)}"
-        for name, lane in lanes
+        for name, lane in figures.lanes.items()
         if lane.withheld
     ]
-    if any(lane.link for _, lane in lanes):
-        said.append("A lane marked = has the same tokens as the lane that it names.")
-    return said
 
 
 def _held_out(index: Index) -> list[str]:
@@ -127,7 +122,7 @@ def _held_out(index: Index) -> list[str]:
             held.origin,
             held.texts,
             held.words,
-            "left out" if held.action == "drop" else "kept and counted",
+            "dropped" if held.action == "drop" else "kept and counted",
         )
         for name, held in index.held_out.items()
     ]

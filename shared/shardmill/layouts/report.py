@@ -3,17 +3,23 @@
 The terminal, the JSON, the card, the inspect page and Dagster all show this model, and count nothing themselves.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardmill.base.display import Table, counted, in_words
+from shardmill.base.display import Table, counted
 from shardmill.base.reasons import meaning
 from shardmill.lanes.account import LaneAccount
 from shardmill.layouts import layout_of
 from shardmill.release.index import Index, SetRecord
 
 LONGEST_NAMES = 20  # characters of several lanes' names beside a count. Longer ones are only counted
+# `short_row` is also the reason for a table's row with too few cells. Only the layout's cuts tokens.
+SHORT_ROW = "`short_rows` put padding in its place."
+ADDED = {
+    "repeated": "The document is used again in a later epoch.",
+    "extra_parts": "A conversation became several documents.",
+}
 
 
 class LaneFigures(NamedTuple):
@@ -21,6 +27,7 @@ class LaneFigures(NamedTuple):
     documents: int  # that were kept, in both splits
     tokens: int
     dropped: dict[str, int]  # documents, by reason
+    added: dict[str, int]  # documents beyond one for each record, by the keys of `ADDED`
     cut: dict[str, int]  # tokens of kept documents, by reason
     flagged: dict[str, int]  # kept documents that deserve a look, by reason
     examples: list[tuple[str, str]]  # the place and reason of the first broken or empty records
@@ -42,11 +49,21 @@ class LaneFigures(NamedTuple):
     def of(cls, account: LaneAccount, **in_set: Any) -> "LaneFigures":
         examples = [(example.where, example.reason) for example in account.examples]
         sizes = account.records, account.documents, account.written
-        return cls(*sizes, account.dropped, account.cut, account.flagged, examples, **in_set)
+        added = {key: count for key in ADDED if (count := getattr(account, key))}
+        return cls(*sizes, account.dropped, added, account.cut, account.flagged, examples, **in_set)
+
+    @property
+    def untrained_tokens(self) -> int:
+        """Those of the training split that are no targets, such as prompts."""
+        return 0 if self.absent else self.tokens - self.validation_tokens - self.trained_tokens
 
     def mixture(self) -> dict[str, str]:
         """Its place in the set's mixture, as text. What the layout does not have is empty."""
-        formats = {"weight": (self.requested, ".2%"), "share": (self.achieved, ".2%"), "epochs": (self.epochs, ",.2f")}
+        formats = {
+            "requested": (self.requested, ".2%"),
+            "achieved": (self.achieved, ".2%"),
+            "epochs": (self.epochs, ",.2f"),
+        }
         return {key: "" if value is None else format(value, spec) for key, (value, spec) in formats.items()}
 
     def to_dict(self) -> dict[str, Any]:
@@ -59,6 +76,7 @@ class SetFigures(NamedTuple):
     name: str
     layout: str
     shards: int
+    validation_shards: int
     lanes: dict[str, LaneFigures]
 
     def total(self, figure: str) -> int:
@@ -67,7 +85,8 @@ class SetFigures(NamedTuple):
     @property
     def headline(self) -> str:
         sizes = (counted(self.total(f"{noun}s"), noun) for noun in ("document", "token"))
-        return f"{' and '.join(sizes)} in {counted(self.shards, 'shard')} ({self.layout} layout)"
+        apart = f", {self.validation_shards:,} of them for validation" if self.validation_shards else ""
+        return f"{' and '.join(sizes)} in {counted(self.shards, f'{self.layout} shard')}{apart}"
 
     def kept(self) -> Table:
         """A row for each lane. A column that would say nothing new is left out."""
@@ -77,52 +96,57 @@ class SetFigures(NamedTuple):
             "records": [lane.records for lane in lanes],
             "documents": [lane.documents for lane in lanes],
             "tokens": [lane.tokens for lane in lanes],
-            "trained": ["" if lane.absent else lane.trained_tokens for lane in lanes],
-            "validation": [lane.validation_tokens or "" for lane in lanes],
-            **{key: [lane.mixture()[key] for lane in lanes] for key in ("weight", "share", "epochs")},
-            "": [f"= {lane.link}" if lane.link else "withheld" if lane.withheld else "" for lane in lanes],
+            "= trained": ["" if lane.absent else lane.trained_tokens for lane in lanes],
+            "+ untrained": [lane.untrained_tokens or "" for lane in lanes],
+            "+ validation": [lane.validation_tokens or "" for lane in lanes],
+            **{key: [lane.mixture()[key] for lane in lanes] for key in ("requested", "achieved", "epochs")},
+            "": [
+                f"same as {lane.link}" if lane.link else "withheld" if lane.withheld else "" for lane in lanes
+            ],
         }
         obvious = {
-            "trained": columns["trained"] == columns["tokens"],
-            "weight": len(lanes) == 1 or columns["weight"] == columns["share"],
-            "share": len(lanes) == 1,
+            "= trained": columns["= trained"] == columns["tokens"],
+            "requested": len(lanes) == 1 or columns["requested"] == columns["achieved"],
+            "achieved": len(lanes) == 1,
             "epochs": set(columns["epochs"]) == {"1.00"},
         }
         shown = {title: cells for title, cells in columns.items() if not obvious.get(title)}
         return Table([*shown], list(zip(*shown.values(), strict=True))).without_empty_columns()
 
-    def tables(self) -> list[Table]:
-        """What was kept, what was left out, and what deserves a look."""
-        return [table for table in (self.kept(), left_out(self.lanes), flagged(self.lanes)) if table.rows]
 
-
-def left_out(lanes: Mapping[str, LaneFigures], places: bool = False) -> Table:
-    """Documents that were dropped, and then tokens that were cut. With `places`, the first record is named."""
+def reason_tables(lanes: Mapping[str, LaneFigures], places: bool = False) -> list[Table]:
+    """What was dropped, added, cut and flagged, and why. With `places`, a reason's first record is named."""
     examples = [example for lane in lanes.values() for example in lane.examples] if places else []
     firsts = {reason: f" First at {where}." for where, reason in reversed(examples)}
-    rows = _by_reason(lanes, "dropped", "", firsts) + _by_reason(lanes, "cut", "tokens, ", {})
-    return Table(["left out", "why"], rows)
-
-
-def flagged(lanes: Mapping[str, LaneFigures]) -> Table:
-    return Table(["kept, but worth a look", "why"], _by_reason(lanes, "flagged", "", {}))
+    titles = {"dropped": "dropped", "added": "added", "cut": "tokens cut", "flagged": "kept, but flagged"}
+    tables = (
+        Table([title, "why"], _by_reason(lanes, figure, firsts if figure == "dropped" else {}))
+        for figure, title in titles.items()
+    )
+    return [table for table in tables if table.rows]
 
 
 def _by_reason(
-    lanes: Mapping[str, LaneFigures], figure: str, unit: str, additions: Mapping[str, str]
+    lanes: Mapping[str, LaneFigures], figure: str, additions: Mapping[str, str]
 ) -> list[tuple[str, str]]:
-    """The commonest reason comes first. A filter's rules are added up."""
-    found: dict[str, Counter[str]] = {}
+    """The commonest reason comes first. A filter has one row, which names its rules."""
+    found: dict[str, Counter[str]] = defaultdict(Counter)  # by reason, and then by lane
+    rules: dict[str, Counter[str]] = defaultdict(Counter)  # by filter
+    meanings = dict(ADDED)
     for name, lane in lanes.items():
+        meanings |= {"short_row": SHORT_ROW} if "short_row" in lane.cut else {}
         for reason, count in getattr(lane, figure).items():
-            found.setdefault(lane.filters.get(reason, reason), Counter())[name] += count
-    filters, rows = {name for lane in lanes.values() for name in lane.filters.values()}, []
+            found[lane.filters.get(reason, reason)][name] += count
+            if step := lane.filters.get(reason):
+                rules[step][reason.removeprefix(f"{step}_")] += count
+    rows = []
     for reason, counts in sorted(found.items(), key=lambda each: -each[1].total()):
         names = ", ".join(counts)
         if len(counts) > 1 and len(names) > LONGEST_NAMES:
             names = f"{len(counts)} lanes"
-        label = f"{counts.total():,} {unit}{in_words(reason)}" + f" ({names})" * (len(lanes) > 1)
-        why = f"The filter `{reason}` rejects the text." if reason in filters else meaning(reason) or ""
+        label = f"{counts.total():,} {reason}" + f" ({names})" * (len(lanes) > 1)
+        failed = ", ".join(f"`{rule}` ({count:,})" for rule, count in rules[reason].most_common())
+        why = f"Failed the filter's {failed}." if failed else meanings.get(reason) or meaning(reason) or ""
         rows.append((label, why + additions.get(reason, "")))
     return rows
 
@@ -192,4 +216,5 @@ def _figures_of(record: SetRecord) -> SetFigures:
             filters=lane.funnel.filters,
             **shares.get(name, {}),
         )
-    return SetFigures(record.name, record.spec.layout, len(record.shards), lanes)
+    apart = sum(shard.split == "validation" for shard in record.shards)
+    return SetFigures(record.name, record.spec.layout, len(record.shards), apart, lanes)

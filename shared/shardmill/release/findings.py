@@ -16,7 +16,7 @@ DESCRIPTIONS = {
     "mixture_shares": "Every lane is there, in the share that the recipe asks for.",
     "mask_validity": "Every conversation trains a reply, and no header or padding.",
     "hash_integrity": "Every file has the hash that MANIFEST.sha256 lists.",
-    "exclusions": "No validation, held-out, removed or duplicate text is trained on.",
+    "exclusions": "No validation, held-out or removed text is trained on; `dedup` holds.",
     "source_fidelity": "Sampled documents decode to the records that they came from.",
 }
 

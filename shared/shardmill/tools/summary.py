@@ -4,12 +4,12 @@ import os
 import shlex
 from collections.abc import Mapping
 
-from shardmill.base.display import Table, counted
+from shardmill.base.display import Table, counted, listed
 from shardmill.base.notes import PREFIX
 from shardmill.base.terminal import show, show_parts, show_table, show_wrapped
 from shardmill.building.release import Outcome
-from shardmill.layouts.report import Report, SetFigures, flagged, left_out
-from shardmill.release.findings import CHECKS, DESCRIPTIONS, Verdict
+from shardmill.layouts.report import Report, SetFigures, reason_tables
+from shardmill.release.findings import CHECKS, DESCRIPTIONS, Check, Verdict
 from shardmill.tokenizing import load_tokenizer
 
 FINDINGS_SHOWN = 10
@@ -22,14 +22,12 @@ SLOW_SECONDS = 5
 def show_set(figures: SetFigures) -> None:
     show(f"Set {figures.name}: {figures.headline}", "bold")
     show_table(*figures.kept())
-    for counts in (left_out(figures.lanes, places=True), flagged(figures.lanes)):
+    for counts in reason_tables(figures.lanes, places=True):
         _show_reasons(counts)
     show()
 
 
 def _show_reasons(counts: Table) -> None:
-    if not counts.rows:
-        return
     size = min(WIDEST_LABEL, max(len(str(label)) for label, _ in counts.rows))
     show(f"  {counts.header[0].capitalize()}:", "dim")
     for label, why in counts.rows:
@@ -41,27 +39,37 @@ def show_notes(notes: list[str], style: str | None = None) -> None:
         show_wrapped(note, style, PREFIX)
 
 
-def show_check(check: str, verdict: Verdict, unchecked: str | None = None) -> None:
-    lines = [(str(each), "red") for each in verdict.failures(check)]
-    lines += [(f"{PREFIX}{each}", "yellow") for each in verdict.notes(check)]
-    if verdict.failures(check=check):
+def _show_check(check: Check, verdict: Verdict) -> None:
+    """A damaged file fails several checks in several ways. Each check names it once, and no fault comes twice."""
+    faults = verdict.failures(check)
+    if faults:
         show_parts(("FAILED", "red"), (f"  {check}", None))
     else:
         show_parts(("passed", "green"), (f"  {check:<17}", None), (DESCRIPTIONS[check], "dim"))
+    earlier = {str(fault) for other in CHECKS[: CHECKS.index(check)] for fault in verdict.failures(other)}
+    by_file: dict[str, str] = {}
+    for fault in (fault for fault in faults if str(fault) not in earlier):
+        by_file.setdefault(fault.file, str(fault))
+    lines = [(line, "red") for line in by_file.values() or ["as above"] * bool(faults)]
+    lines += [(f"{PREFIX}{each}", "yellow") for each in verdict.notes(check)]
     for line, style in lines[:FINDINGS_SHOWN]:
         show(f"        {line}", style)
     if more := len(lines[FINDINGS_SHOWN:]):
         show(f"        and {more:,} more")
-    if unchecked:
-        show(f"        not checked: {unchecked}", "dim")
 
 
 def show_checks(verdict: Verdict, skipped: Mapping[str, str], partial: Mapping[str, str]) -> None:
     for check in CHECKS:
         if check in skipped:
             show_parts(("skipped", "yellow"), (f" {check}: {skipped[check]}", None))
-        else:
-            show_check(check, verdict, partial.get(check))
+            continue
+        _show_check(check, verdict)
+        if check in partial:
+            show(f"        not checked: {partial[check]}", "dim")
+    if not verdict.passed:
+        show(
+            "To repair it, run `shardmill build RECIPE --recheck`, or fetch it again. --json has every fault."
+        )
 
 
 def show_build(outcome: Outcome, seconds: float) -> None:
@@ -81,14 +89,18 @@ def show_build(outcome: Outcome, seconds: float) -> None:
     for change in [*edits, *outcome.changes]:
         show_wrapped(change, "yellow" if change.startswith(PREFIX) else None)
     if not verdict.passed:
-        for check in dict.fromkeys(finding.check for finding in verdict.failures()):
-            show_check(check, verdict)
+        for check in filter(verdict.failures, CHECKS):
+            _show_check(check, verdict)
         show(f"A check failed, so {folder} was left as it was.", "red")
         return
     if outcome.index.sample:
         show(
             "This is a sample. SHARDMILL_PROFILE=full builds the real dataset; `shardmill init` starts your own."
         )
+    if outcome.repaired:
+        show_wrapped(f"Repaired {listed(outcome.repaired, FINDINGS_SHOWN)}.")
+    elif outcome.work and not outcome.changed:
+        show("The release's files were put in place again, which repairs any that were damaged.")
     state = "ready" if outcome.changed else "up to date"
     show(
         f"{folder} is {state}, and passed all {len(CHECKS)} checks ({seconds:.1f} s{_reuse(outcome)}).",
@@ -100,4 +112,4 @@ def show_build(outcome: Outcome, seconds: float) -> None:
 def _reuse(outcome: Outcome) -> str:
     reused = sum(work.reused for work in outcome.work.values())
     percent = 100 * reused // (reused + outcome.tokenized or 1)
-    return f", {percent}% was already tokenized" if reused else ""
+    return f", {percent}% was already tokenized" if reused and outcome.tokenized else ""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardmill.base.display import Table, in_words, printable
+from shardmill.base.display import Table, printable
 from shardmill.layouts.report import SetFigures
 from shardmill.release.findings import shard_name
 from shardmill.tools.inspect.inspection import SetInspection
@@ -132,7 +132,7 @@ def _shares(figures: SetFigures) -> Markup:
         if mixed
         else "The trainer draws lanes by their weights, whatever share of the tokens is stored."
     )
-    key = [("pale", "weight")] * asked + [("main", "share" if mixed else "stored")]
+    key = [("pale", "requested")] * asked + [("main", "achieved" if mixed else "stored")]
     return figure(title, note, _bars(title, rows, "There are no lanes."), key)
 
 
@@ -206,7 +206,7 @@ def _fill(found: SetInspection) -> Markup:
 
 
 def _drops(figures: SetFigures) -> Markup:
-    title, rows = "Left out", list[tuple[str, list[Bar]]]()
+    title, rows = "Dropped", list[tuple[str, list[Bar]]]()
     for name, lane in figures.lanes.items():
         losses = [
             (lane.dropped, lane.documents, "", "loss"),
@@ -218,10 +218,10 @@ def _drops(figures: SetFigures) -> Markup:
         for counts, kept, unit, css in losses:
             for reason, count in counts.items():
                 share = count / (kept + sum(counts.values()) or 1)
-                rows.append((in_words(reason), [Bar(share, f"{count:,}{unit} ({share:.1%})", css)]))
+                rows.append((reason, [Bar(share, f"{count:,}{unit} ({share:.1%})", css)]))
     key = [("loss", "documents dropped"), ("pale", "tokens cut")] if rows else []
     return figure(
-        title, "By lane and reason, as a share of the lane.", _bars(title, rows, "Nothing was left out."), key
+        title, "By lane and reason, as a share of the lane.", _bars(title, rows, "Nothing was dropped."), key
     )
 
 

@@ -57,8 +57,8 @@ class Scores:
 
 def funnel_table(steps: list[Step]) -> Table:
     read = steps[0].left + steps[0].dropped
-    rows = [(in_words(step.reason), step.dropped, step.left, f"{step.left / read:.1%}") for step in steps]
-    return Table(["reason", "left out", "remain", "share"], [("records read", "", read, "100.0%"), *rows])
+    rows = [(step.reason, step.dropped, step.left, f"{step.left / read:.1%}") for step in steps]
+    return Table(["reason", "dropped", "remain", "share"], [("records read", "", read, "100.0%"), *rows])
 
 
 def _place_among_rules(reason: str, lane: LaneRecord) -> tuple[int, int]:

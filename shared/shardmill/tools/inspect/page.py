@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from shardmill.base.disk import write_whole
-from shardmill.base.display import in_words
 from shardmill.base.errors import ShardmillError
 from shardmill.base.notes import PREFIX
 from shardmill.base.reasons import meaning
-from shardmill.layouts.report import flagged
+from shardmill.layouts.report import reason_tables
 from shardmill.tools.inspect.charts import Markup, charts_of, html_table, tag, with_code
 from shardmill.tools.inspect.funnel import Example, Scores, Step, funnel_table
 from shardmill.tools.inspect.inspection import Inspection, SetInspection
@@ -75,7 +74,8 @@ def _set(found: SetInspection) -> Markup:
         "trained tokens": figures.total("trained_tokens"),
         "shards": figures.shards,
     }
-    tables = (figures.kept(), flagged(figures.lanes), found.sizes())
+    reasons = [each for each in reason_tables(figures.lanes) if each.header[0] != "dropped"]  # see `_funnel`
+    tables = (figures.kept(), *reasons, found.sizes())
     shown = [_sample(sample) for sample in found.samples if not figures.lanes[sample.lane].withheld]
     legend = tag("p", tag("mark", "Trained tokens"), " are highlighted and underlined, and ↵ is a line feed.")
     return tag(
@@ -101,7 +101,7 @@ def _funnel(lane: str, steps: list[Step]) -> list[Markup]:
         label = with_code(f"{reason}: {why}" if why else reason)
         rows.append(tag("tr", tag("td", label, bar), *(tag("td", cell, css="number") for cell in numbers)))
     examples = [
-        tag("details", tag("summary", f"Examples: {in_words(step.reason)}"), *map(_example, step.examples))
+        tag("details", tag("summary", f"Examples: {step.reason}"), *map(_example, step.examples))
         for step in steps
         if step.examples
     ]

@@ -24,6 +24,7 @@ from shardmill.lanes.held_out import matching_text
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.piece import encoder_for, jobs_of
 from shardmill.layouts import layout_of
+from shardmill.layouts.report import SHORT_ROW
 from shardmill.layouts.shards import read_spans
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, SetRecord
@@ -31,7 +32,8 @@ from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.inspect import OpenRelease, refusing_damage
 from shardmill.tools.why.records import Record, find_places, find_records, no_record
 
-_NOT_IN_THE_TEXT = ("not_read", "not_needed", "over_cap", "removed", "partial_row", "short_row")
+ROWS_SEARCHED = 10  # on either side of a line with no record
+_NOT_IN_THE_TEXT = ("not_read", "not_needed", "over_cap", "removed", "partial_row")
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,14 @@ def explain(recipe: Recipe, where: str, settings: Settings, progress: Progress) 
         inputs, checked = None, last_check(context.work)
         with contextlib.suppress(ShardmillError):  # the sources or the tokenizer are not at hand
             inputs = checked and context.inputs(may_train=False)
-        if not (checked and inputs):
-            if (is_current := _seems_current(context, where)) and (fates := _look_up(context.release, where)):
-                return Answer(fates, True)
-            inputs = context.inputs()
-        else:
-            is_current = checked.inputs == inputs.digest
-            inputs = inputs if is_current else context.inputs()  # which may train the tokenizer
+        is_current = checked.inputs == inputs.digest if checked and inputs else _seems_current(context, where)
+        if is_current and not inputs and (fates := _look_up(context.release, where)):
+            return Answer(fates, True)
+        if not is_current:
+            progress.say(
+                "The release is missing or out of date, so this does the first steps of the next build."
+            )
+        inputs = inputs if inputs and is_current else context.inputs()  # which may train the tokenizer
         records = find_records(inputs, where)
         fates = _look_up(context.release, where, [each.place for each in records]) if is_current else []
         fates = fates or context.with_workers(partial(_planned, context, inputs, records, is_current))
@@ -111,10 +114,19 @@ def _look_up(folder: Path, where: str, places: list[Place] | None = None) -> lis
             if lock.files[place[0]][0] in lane.sources:
                 fate, shards = _stored(folder, lock, record.name, name, lane.fates, place)
                 if fate.reason == NO_RECORD:
-                    raise no_record(where)
+                    raise _no_record(folder, lane.fates, where, place)
+                if fate.reason == "short_row" and fate.reason in lane.account.cut:
+                    fate = replace(fate, detail=SHORT_ROW)
                 fate = replace(fate, filter=lane.funnel.filters.get(str(fate.reason)))
                 fates.append(_placed(fate, _spans(folder, record, name, place, shards), record))
     return fates
+
+
+def _no_record(folder: Path, fates: FatesRecord, where: str, place: Place) -> ShardmillError:
+    name, _, line = where.rpartition(":")
+    rows = range(max(1, place[2] - ROWS_SEARCHED), place[2] + ROWS_SEARCHED)
+    found = (row for row in rows if (fate := read_fate(folder, fates, (*place[:2], row))) and fate.name)
+    return no_record(name, int(line), (int(line) + row - place[2] for row in found))
 
 
 def _seems_current(context: BuildContext, where: str) -> bool:
@@ -197,7 +209,7 @@ def _planned(
 
 def _with_texts(fate: Fate, records: list[Record], inputs: Inputs) -> Fate:
     """Reads a dropped record again, to quote it or the held-out text that it matched. No release holds those."""
-    if fate.kept or fate.filter or fate.twin or fate.reason in _NOT_IN_THE_TEXT:
+    if fate.kept or fate.filter or fate.twin or fate.detail or fate.reason in _NOT_IN_THE_TEXT:
         return fate
     recipe, held_out = inputs.recipe, str(fate.reason).removeprefix("held_out_")
     record = next(each for each in records if each.extent.source in recipe.sources_of(fate.lane))

@@ -1,7 +1,8 @@
 """From FILE:LINE to the record."""
 
 import os
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,10 +30,14 @@ class Record:
         return self.extent.pin.id, self.number, self.row
 
 
-def no_record(where: str) -> ShardmillError:
-    return ShardmillError(
-        f"No record starts at {where}. The line is blank, a header, or inside an earlier record."
-    )
+def no_record(name: str, line: int, others: Iterable[int]) -> ShardmillError:
+    """`others` are lines near it at which records do start."""
+    there = "That line is blank, a header, or inside an earlier record."
+    if re.search(r"\.(warc|wet)\b", name):
+        there = "A crawl's records are all counted, and that one is no page, but a request or the like."
+    nearest = min(others, key=lambda other: (abs(other - line), other), default=None)
+    hint = f" The nearest is {name}:{nearest}." if nearest else ""
+    return ShardmillError(f"No record starts at {name}:{line}. {there}{hint}")
 
 
 def _parsed(where: str) -> tuple[str, int | None]:
@@ -126,7 +131,7 @@ def _files_named(inputs: Inputs, name: str) -> list[list[Extent]]:
 
 
 def _record_at(inputs: Inputs, extents: list[Extent], line: int | None) -> Record:
-    file, total = extents[0].file, 0
+    file, total, near = extents[0].file, 0, list[int]()
     for extent, number, span, before, rows in _pieces(inputs, extents):
         total = before + rows
         if line is None or before < line <= total:
@@ -138,8 +143,9 @@ def _record_at(inputs: Inputs, extents: list[Extent], line: int | None) -> Recor
                 )
             if (row := next(iter(records)) if line is None else line - before) in records:
                 return Record(extent, number, piece, row, records[row])
+            near += [before + row for row in records]
     if line and line <= total:
-        raise no_record(f"{file.name}:{line}")
+        raise no_record(file.name, line, near)
     raise ShardmillError(f"There is no {file.name}:{line or 1}. Its lines or rows count from 1 to {total:,}.")
 
 
