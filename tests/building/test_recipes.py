@@ -182,3 +182,14 @@ def test_a_release_is_not_published_once_its_held_out_file_has_grown(project, sh
         shardmill("publish", "recipe.yaml")
     project.build()
     shardmill("publish", "recipe.yaml")
+
+
+def test_an_edit_names_the_filter_and_the_source_that_differ(project):
+    sources = {"web": project.jsonl("web.jsonl", texts(20))}
+    project.recipe(sources, lanes={"web": {"filters": [{"length": {"min_chars": 2}}]}})
+    project.build()
+    filters = [{"c4": {}}, {"length": {"min_chars": 5}}]
+    project.recipe(sources | {"more": "web.jsonl"}, lanes={"web": {"filters": filters}})
+    message = stale(project)
+    assert "sources.more: added" in message and 'lanes.web.filters.0: none -> {"c4":' in message
+    assert "lanes.web.filters.1.length.min_chars: 2 -> 5" in message

@@ -135,3 +135,12 @@ def test_upstream_files_stay_pinned_through_renames_and_as_held_out_texts(projec
     assert len(project.documents("a")) == 9
     project.build(allow_shrink=True)
     assert len(project.documents("a")) == 10
+
+
+def test_a_lane_that_leaves_is_said_to_take_its_validation_split(project):
+    sources = {name: project.jsonl(f"{name}.jsonl", texts(40, name)) for name in "ab"}
+    project.recipe(sources, sets={"main": {"layout": "flat", "val_tokens": 50}})
+    project.build()
+    project.recipe({"a": sources["a"]}, sets={"main": {"layout": "flat", "val_tokens": 80}})
+    (note,) = [line for line in project.build().changes if "`b`" in line and line.startswith(PREFIX)]
+    assert "the lane `b` has left, and its validation split with it" in note

@@ -131,6 +131,12 @@ def _validation_changes(name: str, old: PinnedSet, new: PinnedSet) -> Iterator[s
         split = f"the validation split of `{lane}`"
         if now == before or lane not in old.lanes:  # a lane that joins has never been trained on
             continue
+        if lane not in new.lanes:
+            yield (
+                f"{PREFIX}Set `{name}`: the lane `{lane}` has left, and its validation split with it. "
+                "Earlier validation scores are not comparable."
+            )
+            continue
         if now and now == waiting:
             yield f"Set `{name}`: {split} is whole again."
             continue
@@ -140,8 +146,6 @@ def _validation_changes(name: str, old: PinnedSet, new: PinnedSet) -> Iterator[s
             cause = "its size did"
         elif old.validation_rules.get(lane) != new.validation_rules.get(lane):
             cause = "the recipe chooses it in another way"
-        elif lane not in new.lanes:
-            cause = "the set's lanes did"
         elif places[0] == places[1]:
             cause = "its records have other tokens"
         elif lane in new.suspended and lost:

@@ -44,6 +44,8 @@ class Setting:
     new: Any
 
     def __str__(self) -> str:
+        if self.key.rpartition(".")[0] in _SECTIONS:
+            return f"{self.key}: {'added' if self.old is None else 'removed'}"
         old, new = ("none" if v is None else orjson.dumps(v).decode() for v in (self.old, self.new))
         return f"{self.key}: {_shortened(old)} -> {_shortened(new)}"
 
@@ -90,8 +92,8 @@ def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str
                 yield from changed_settings(old.get(name), new.get(name), _joined(key, name), defaults)
         if key.rpartition(".")[2] in _ORDERED and old.keys() == new.keys() and list(old) != list(new):
             yield Setting(key, list(old), list(new))
-    elif _are_lists_of_models(old, new):
-        for at, (before, after) in enumerate(zip(old, new, strict=True)):
+    elif old != new and _is_list_of_models(old) and _is_list_of_models(new):
+        for at, before, after in _aligned(old or [], new or []):
             yield from changed_settings(before, after, _joined(key, at), defaults)
     elif old != new and key.rpartition(".")[0] in _SECTIONS:
         yield Setting(key, *(None if value is None else "present" for value in (old, new)))
@@ -99,9 +101,23 @@ def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str
         yield Setting(key, old, new)
 
 
-def _are_lists_of_models(old: Any, new: Any) -> bool:
-    lists = isinstance(old, list) and isinstance(new, list)
-    return lists and len(old) == len(new) and all(isinstance(each, dict) for each in old + new)
+def _is_list_of_models(value: Any) -> bool:
+    return value is None or (
+        isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
+    )
+
+
+def _aligned(old: list[Any], new: list[Any]) -> Iterator[tuple[int, Any, Any]]:
+    """Pairs the filters that are of one kind, so that adding one does not make all later ones differ."""
+    import difflib
+
+    kinds = difflib.SequenceMatcher(None, list(map(tuple, old)), list(map(tuple, new)), autojunk=False)
+    for change, start, stop, new_start, new_stop in kinds.get_opcodes():
+        if change == "equal":
+            yield from zip(range(new_start, new_stop), old[start:stop], new[new_start:new_stop], strict=True)
+        else:
+            yield from ((at, old[at], None) for at in range(start, stop))
+            yield from ((at, None, new[at]) for at in range(new_start, new_stop))
 
 
 def _joined(key: str, name: object) -> str:

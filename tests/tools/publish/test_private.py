@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from shardmill.base.errors import ShardmillError
+from shardmill.base.progress import Progress
 from shardmill.reader import open_set
 from shardmill.recipe.load import load_recipe
 from shardmill.tools.fetch import fetch
@@ -364,3 +365,16 @@ def test_remove_stops_where_the_line_may_be_another_record(project, shardmill):
     assert "SECRET to remove" in shardmill("remove", project.path, "web.jsonl:3", "--current")
     project.build()
     assert {"the first", "SECRET to remove"} & set(project.documents("web")) == {"the first"}
+
+
+def test_a_publish_says_why_the_public_copy_has_another_digest(project, shardmill):
+    project.jsonl("web.jsonl", texts(30))
+    build(project, "web", publish={"url": (project.folder / "mounted").as_uri()})
+    said, progress = [], Progress()
+    progress.say = said.append
+    send(project, progress=progress)
+    assert said == []
+    shardmill("remove", project.path, "web.jsonl:3")
+    local = project.build().verdict.digest
+    public = send(project, progress=progress).commit
+    assert f"The public copy of release {local[:12]} is {public[:12]}. It leaves out" in said[0]

@@ -9,6 +9,7 @@ from shardmill.building.context import Settings, Workspace
 from shardmill.recipe.load import repo_variable, url_variable
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.publish import HubHistory
+from shardmill.release.recipe import RECIPE_FILE
 from shardmill.tools.publish.destination import Destination, LocalFiles, PublishOptions
 from shardmill.tools.publish.gate import PublicCopy, public_copy
 from shardmill.tools.publish.omitted import Omitted
@@ -30,7 +31,7 @@ class Delivery:
     bytes: int  # to be sent for `uploaded`, with equal files counted once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Published(Delivery):
     """The fields of a `Delivery` are those of the first destination."""
 
@@ -38,6 +39,12 @@ class Published(Delivery):
     digest: str  # `release_digest` of the local folder
     destinations: tuple[Delivery, ...]
     notices: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        places = (
+            f"{d.url}: {len(d.uploaded):,} uploaded, {len(d.deleted):,} deleted" for d in self.destinations
+        )
+        return f"<Published {'; '.join(places)}>"
 
 
 def no_destination(recipe: Recipe) -> str:
@@ -89,6 +96,8 @@ def publish(
             progress.stage(f"Comparing with {place.name}")
             place.look()
         local = _with_omissions(copy, places)
+        if local.digest != copy.release:
+            progress.say(_why_another_digest(local))
         for place, found in [(place, place.compare(local)) for place in places]:
             commit = None if found else found.head
             if not dry_run:
@@ -107,6 +116,16 @@ def publish(
         digest=copy.release,
         destinations=tuple(done),
         notices=tuple(note for place in places for note in place.notes),
+    )
+
+
+def _why_another_digest(local: LocalFiles) -> str:
+    text = f"The public copy of release {local.copy.release[:12]} is {local.digest[:12]}"
+    if not local.private:
+        return f"{text}, since it leaves out what may be private, such as a recipe with `where` or `ignore`."
+    return (
+        f"{text}. It leaves out withheld lanes, and the files that would tell of withheld, removed or held-out "
+        f"texts, such as {RECIPE_FILE} and fates/."
     )
 
 
