@@ -89,12 +89,13 @@ STAGES: dict[str, dict[str, str]] = {
         "longer_than_window": "The conversation is longer than `seq_len`. Raise that, or see `long`.",
         "single_token": "The text is one token, so there is nothing to predict.",
         "partial_row": "The tokens are in a lane's last row, which is not full.",
-        "short_row": "A table's row lacks cells, or `short_rows` cut a row. See `pad_rows`.",
+        "short_row": "The table's row has too few cells. See `pad_rows`. "
+        "In a `rows` set, this is also what `short_rows` replaced with padding.",
         "end_of_set": "The set's last row ends within the text.",
         "not_needed": "The lane had reached its share of the `mix`.",
         "not_read": "The lane had enough before this part of the file.",
     },
-    "Kept, but worth a look": {
+    "Kept, but flagged": {
         "without_<column>": "The record lacks a column that `where` names.",
         "redacted_<kind>": "An address was replaced with an example value.",
         "spells_control_tokens": "The text spells a control token, which stays text.",
