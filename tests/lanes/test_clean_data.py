@@ -52,7 +52,7 @@ def test_copies_of_a_validation_document_leave_every_lane_unasked(leaky):
     assert dropped(outcome, "a") == dropped(outcome, "b") == {"validation_copy": 1}
     leaky.jsonl("b.jsonl", [leaky.held, "new"], mode="a")
     assert dropped(leaky.build(), "b") == {"validation_copy": 2}
-    assert "2 validation copy" in (leaky.out / "README.md").read_text()
+    assert "2 validation_copy" in (leaky.out / "README.md").read_text()
 
 
 def test_the_check_catches_a_validation_copy(leaky, monkeypatch):
@@ -126,7 +126,7 @@ def test_new_data_never_displaces_a_document_of_a_later_lane(repeats):
 
 
 def test_the_check_catches_a_duplicate(repeats, monkeypatch):
-    monkeypatch.setattr("shardmill.lanes.screening.SeenHashes", lambda: None)
+    monkeypatch.setattr("shardmill.lanes.duplicates.SeenHashes", lambda: None)
     repeats.recipe(repeats.sources, lanes={"a": {"dedup": "exact"}})
     assert exclusion_failures(repeats) == ["a.u32 repeats 10 documents of `a` (shard 0)"]
 

@@ -34,16 +34,6 @@ _DIGEST = 32  # characters
 _helpers: dict[Callable[..., Any], str] = {}  # each with numba's `inline` option
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """For code that allocates. numba caches it in NUMBA_CACHE_DIR, `__pycache__` or the user's cache folder."""
-    import numba
-
-    try:
-        return numba.njit(cache=True)(function)
-    except RuntimeError:  # none of them is writable
-        return numba.njit(function)
-
-
 def inlined(function: Callable[..., Any]) -> Any:
     """For a small function that only kernels call."""
     _helpers[function] = "always"
