@@ -52,7 +52,7 @@ def test_copies_of_a_validation_document_leave_every_lane_unasked(leaky):
     assert dropped(outcome, "a") == dropped(outcome, "b") == {"validation_copy": 1}
     leaky.jsonl("b.jsonl", [leaky.held, "new"], mode="a")
     assert dropped(leaky.build(), "b") == {"validation_copy": 2}
-    assert "2 validation_copy" in (leaky.out / "README.md").read_text()
+    assert "3 validation_copy (a, b)" in (leaky.out / "README.md").read_text()
 
 
 def test_the_check_catches_a_validation_copy(leaky, monkeypatch):
