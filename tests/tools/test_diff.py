@@ -40,7 +40,7 @@ def test_settings_and_sets_are_named(project, shardmill):
     for line in (
         "seed: 0 -> 3",
         "sets.main.val_tokens: 100 -> 300",
-        "sets.more: none ->",
+        "sets.more: added",
         "validation split differs",
     ):
         assert line in shown

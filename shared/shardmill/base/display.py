@@ -77,12 +77,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def in_words(reason: str) -> str:
-    return reason.replace("_", " ")
-
-
 def reasons(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {in_words(reason)}" for reason, count in counts.items())
+    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
 
 
 def listed(names: Sequence[object], shown: int) -> str:

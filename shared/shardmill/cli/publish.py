@@ -47,10 +47,6 @@ def publish(
     else:
         for delivery in done.destinations:
             _show(delivery, dry_run)
-            if is_url(delivery.name) and delivery.commit not in (None, done.digest):
-                show(
-                    f"That is the release {done.digest[:12]} without the files that could reveal private data."
-                )
 
 
 def _show(done: Delivery, dry_run: bool) -> None:
