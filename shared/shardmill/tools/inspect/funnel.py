@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from shardmill.base.digests import stamp
-from shardmill.base.display import Table, in_words
+from shardmill.base.display import Table
 from shardmill.base.errors import Rejected, ShardmillError
 from shardmill.base.reasons import REASONS, meaning
 from shardmill.base.store import Store
@@ -181,7 +181,7 @@ def _passes(score: float | None, histogram: Histogram) -> bool:
 
 def _shown(record: Any, field: str | None, redact: Collection[str]) -> str:
     if isinstance(record, Rejected):
-        record = f"({record.detail or in_words(record.reason)})"
+        record = f"({record.detail or record.reason})"
     record = redacted(record, redact)
     text = record if isinstance(record, str) else value_at(record, field or "text")
     if isinstance(text, str):
