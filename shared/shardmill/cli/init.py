@@ -71,13 +71,25 @@ def init(
             show_default="detected",
         ),
     ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The encoding of the files that are not UTF-8, such as `cp1252`."),
+    ] = None,
+    source_keys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="[SOURCE.]KEY=VALUE",
+            help="A key that says how to read every source, or one: `--set notes.header_row=2`. May be repeated.",
+        ),
+    ] = None,
     field: Annotated[
         list[str] | None,
         typer.Option(
             "--field",
             metavar="COLUMN",
             help="The column with the text or the conversation. Or, repeated, keys of `columns`: "
-            "`--field prompt=A --field response=B`.",
+            "`--field prompt=A --field response=B`. Each is for the files that have its column.",
             show_default="detected",
         ),
     ] = None,
@@ -114,6 +126,8 @@ def init(
         ignore or (),
         where or (),
         max_broken,
+        encoding,
+        source_keys or (),
     )
     draft = started.draft
     show_table(

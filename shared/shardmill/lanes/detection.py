@@ -5,6 +5,7 @@ So a wrong field is refused before any work.
 
 import contextlib
 import difflib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,11 +14,13 @@ from typing import Any
 from shardmill.base.digests import digest
 from shardmill.base.errors import DamagedStore, Rejected, ShardmillError
 from shardmill.base.store import Store
+from shardmill.lanes.account import OpenPieceAccount
 from shardmill.lanes.columns import FirstRecords, mostly
-from shardmill.lanes.entries import reader_for, renders_turns
+from shardmill.lanes.entries import entry_maker, reader_for, renders_turns
+from shardmill.lanes.failures import with_place
 from shardmill.lanes.job import Job
 from shardmill.lanes.judgements import split_of_record
-from shardmill.lanes.questions import as_columns
+from shardmill.lanes.questions import as_columns, one_cause
 from shardmill.lanes.records import ABSENT, covers_absence, selector, value_at
 from shardmill.lanes.text_column import ask, quoted, text_column, unreadable
 from shardmill.recipe.source import Reading
@@ -59,6 +62,24 @@ def detect(job: Job, files: Sequence[InputFile], reading: Reading, store: Store)
     return replace(job, holds=holds, field=field, columns=columns)
 
 
+def broken_start(job: Job, file: InputFile, reading: Reading, store: Store) -> str | None:
+    """What to say if most of the file's first records are broken in one way. Nothing is tokenized to find out."""
+    account, records = (
+        OpenPieceAccount(),
+        list(itertools.islice(_records(file, reading, store), RECORDS_SEEN)),
+    )
+    select, entry_of = selector(job, Counter()), entry_maker(job, account)
+    for record in records:
+        try:
+            entry_of(0, select(record))
+        except Rejected as rejected:
+            account.reject(0, rejected)
+    cause = one_cause(account.dropped, len(records))
+    return (
+        cause and f"{account.broken} of the first {len(records)} records of {file.name} are broken. {cause}"
+    )
+
+
 def _has_training_rows(files: Sequence[InputFile], reading: Reading, store: Store) -> bool:
     """Then a name such as `driving_test.csv` is no split's."""
     key = digest("training rows", cut_key(files[0], reading))
@@ -76,7 +97,14 @@ def _shape(
     _check_filters(job, given)
     # A filter may pass none of the first records, and they still show the shape.
     unfiltered = replace(job, options=job.options.but(where={}), split="all")
-    first = FirstRecords(given.file, _selected(job, given.records) or _selected(unfiltered, given.records))
+    try:
+        first = FirstRecords(
+            given.file, _selected(job, given.records) or _selected(unfiltered, given.records)
+        )
+    except ShardmillError as error:  # from the lane's `transform`
+        file = next(file for file in files if file.name == given.file)
+        spans = cut_file(file, reading, store)[:ENOUGH]
+        raise with_place(error, replace(job, clean=None), file, reading, spans, store) from None
     if not first.records:
         return job.options.kind or "text", job.field, None
     if isinstance(first.records[0], Passage):
@@ -137,7 +165,7 @@ def _first_choice(job: Job, first: FirstRecords) -> int | None:
     if (from_zero := misfits(0)) != (from_one := misfits(1)):
         return int(from_one < from_zero)
     what = "answers its choices by number, and its first records do not show where the count starts."
-    raise ask(first, what, as_columns(first_choice="0"), as_columns(first_choice="1"))
+    raise ask(first, what, as_columns(first_choice=0), as_columns(first_choice=1))
 
 
 def _refuse_loose_turns(

@@ -21,6 +21,14 @@ from shardmill.tokenizing.chat.shapes.nodes import Leftovers, Node, folded, fold
 from shardmill.tokenizing.encoders import make_encoder
 from shardmill.tokenizing.tokenizer import Tokenizer
 
+# What a spreadsheet saves in place of a formula's result: in English, German, French, Spanish, Portuguese, Italian,
+# Dutch and Russian. A reply that starts with `=`, `+` or `-` becomes one too.
+_ERROR_VALUES = lazy_pattern(
+    r"#(N/[ABD]|NV|Н/Д|GETTING_DATA|¿?(NAME|NOM|NOMBRE|NOME|NAAM|ИМЯ)\?|¡?(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD"
+    r"|BLOCKED|CONNECT|BUSY|UNKNOWN|ERROR|WERT|BEZUG|ZAHL|VALEUR|NOMBRE|VALOR|NÚM|VALORE|RIF|WAARDE|VERW|GETAL|DEEL/0"
+    r"|ЗНАЧ|ССЫЛКА|ЧИСЛО|ДЕЛ/0)!)"
+)
+
 
 def renders_turns(job: Job) -> bool:
     options = job.options
@@ -47,6 +55,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
 
     def text(row: int, record: Any) -> Entry:
         text = _not_empty(text_of(record, job.field))
+        _refuse_error_value(text)
         if text[0] in "<[" and not wants_markers and (family := conversation_in(text)):
             account.flagged[f"markers_of_{family.name}"] += 1
         if isinstance(record, dict):
@@ -73,6 +82,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
             judge(record, conversation)
             return row, conversation, conversation.origin(), 0
         origin, trained = conversation.origin(), for_training(conversation, options)
+        _refuse_error_turns(trained)
         if _answers_nothing(trained):
             raise Rejected("empty_prompt", broken=False)
         if reader.names and not writes_names():
@@ -99,6 +109,7 @@ def entry_maker(job: Job, account: OpenPieceAccount) -> Callable[[int, Any], Ent
         if conversation is None and job.field and isinstance(value_at(record, job.field), str):
             return text(row, record)
         conversation = conversation or reader.read(record)
+        _refuse_error_turns(conversation)
         shown = conversation.without_reasoning() if options.reasoning == "strip" else conversation
         entry = row, _not_empty(shown.as_text()), conversation.origin(), 0
         for name in reader.names:
@@ -123,6 +134,7 @@ def _needs_nothing(conversation: Conversation) -> bool:
             len(message) > 2
             or not text
             or text.isspace()
+            or (len(text) < 20 and "#" in text)
             or ("<" in text and ("</" in text or THINK in text))
         ):
             return False
@@ -168,6 +180,18 @@ def _writes_names(job: Job) -> bool:
         [Conversation(turns), Conversation(named)]
     )
     return len(set(encoded.lengths.tolist())) > 1
+
+
+def _refuse_error_value(text: str) -> None:
+    if len(text) < 20 and _ERROR_VALUES.fullmatch(text.strip()):
+        raise Rejected("spreadsheet_error", text.strip(), broken=False)
+
+
+def _refuse_error_turns(conversation: Conversation) -> None:
+    """A tool may well return one."""
+    for message in conversation.messages:
+        if message["role"] != "tool":
+            _refuse_error_value(message["content"])
 
 
 def _not_empty(text: str) -> str:

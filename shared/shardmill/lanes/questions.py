@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardmill.base.display import counted, nearest
 from shardmill.base.errors import ShardmillError
+from shardmill.base.reasons import STAGES
 from shardmill.base.store import PieceAccount
 from shardmill.lanes.judgements import judgement_kind
 from shardmill.lanes.unread import Counts
@@ -98,14 +99,22 @@ def as_field(column: str, effect: str = "") -> Answer:
     return Answer(False, f"field: {_quoted(column)}", effect, f"--field {shlex.quote(column)}")
 
 
-def as_columns(effect: str = "", **columns: str | list[str]) -> Answer:
+def as_columns(effect: str = "", **columns: str | int | list[str] | dict[str, str]) -> Answer:
     """The keys are those of a source's `columns`."""
-    pairs = [
-        (part, name) for part, own in columns.items() for name in ([own] if isinstance(own, str) else own)
-    ]
-    line = ", ".join(f"{part}: {_quoted(own)}" for part, own in columns.items())
-    flags = " ".join(f"--field {shlex.quote(f'{part}={name}')}" for part, name in pairs)
-    return Answer(False, f"columns: {{{line}}}", effect, flags)
+    columns, pairs = {part: own for part, own in columns.items() if own != {}}, list[str]()
+    for part, own in columns.items():
+        if isinstance(own, dict):
+            pairs += [f"{part}.{name}={role}" for name, role in own.items()]
+        else:
+            pairs += [f"{part}={name}" for name in (own if isinstance(own, list) else [own])]
+    flags = " ".join(f"--field {shlex.quote(pair)}" for pair in pairs)
+    return Answer(False, f"columns: {_quoted(columns)}", effect, flags)
+
+
+def one_cause(dropped: Counter[str], records: int) -> str | None:
+    """What to say if most records are broken in one way. To drop them would then leave little or nothing."""
+    causes = (text for reason, text in STAGES["Broken records"].items() if 2 * dropped[reason] > records)
+    return next((f"Most have one cause, so mend that: {text[0].lower()}{text[1:]}" for text in causes), None)
 
 
 def questions(totals: SourceTotals, source: SourceSpec, lane: Tokenizing, ended: bool) -> Iterator[Question]:
@@ -230,11 +239,14 @@ def _ignoring(names: list[str], effect: str) -> Answer:
     return Answer(False, f"ignore: {_quoted(names)}", effect, flags)
 
 
-def _quoted(names: str | list[str]) -> str:
-    """As a recipe needs them."""
-    if isinstance(names, list):
-        return f"[{', '.join(map(_quoted, names))}]"
-    return names if re.fullmatch(r"[\w.]+( \w+)*", names) else json.dumps(names, ensure_ascii=False)
+def _quoted(value: object) -> str:
+    """As a recipe needs it. YAML would read a bare `2024` or `true` as no name."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_quoted(key)}: {_quoted(own)}' for key, own in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_quoted, value))}]"
+    is_bare = isinstance(value, str) and re.fullmatch(r"(?i)(?!(true|false|null)$|[\d.])[\w.]+( \w+)*", value)
+    return str(value) if is_bare else json.dumps(value, ensure_ascii=False)
 
 
 def is_ignored(path: str, ignore: Iterable[str]) -> bool:

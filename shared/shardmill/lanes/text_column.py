@@ -13,12 +13,29 @@ from shardmill.recipe.source import Reading
 from shardmill.sources.formats.detection import format_by_name
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS
 from shardmill.tokenizing.chat.shapes.nodes import folded, parsed
+from shardmill.tokenizing.chat.shapes.turns import SPEAKERS
 
 # Beside a `text`, these make it a prompt.
 _REPLIES = (*COLUMNS["response"], "code", "sql", "target")
 _PROMPTS = ("instruction", "prompt", "question", "input")  # beside a `content`, these may make it a reply
 # Another version of a text, as in Markdown, has at least this share of its words from that text.
 _SAME_WORDS = 0.7
+_SPEAKER_FLAG = re.compile(f"is_?({'|'.join(SPEAKERS['user'] + SPEAKERS['assistant'])})")
+USUAL_ROLES = {
+    "user": ("customer", "client", "caller", "visitor", "patient", "student", "learner", "seeker"),
+    "assistant": (
+        "agent",
+        "support",
+        "operator",
+        "doctor",
+        "therapist",
+        "counselor",
+        "teacher",
+        "tutor",
+        "supporter",
+    ),
+}
+MOST_SPEAKERS = 12  # that an offered line names
 
 
 def text_column(first: FirstRecords, field: str | None, reading: Reading) -> str | None:
@@ -169,11 +186,49 @@ class Candidates:
             if (_is_talk(column) or not self.prose) and len(cells[column][0]) > 1
             if any(isinstance(item, str) for item in cells[column][0])
         ]
+        talks += filter(None, (turns_answer(self._first, column) for column in self.lists))
         return pairs + talks + list(map(as_field, (self.prose or ([] if self.lists else self.texts))[:3]))
 
 
 def _is_talk(column: str) -> bool:
     return folded(column) in COLUMNS["messages"]
+
+
+def turns_answer(first: FirstRecords, column: str) -> Answer | None:
+    """All the keys that it takes to read a column as turns, if it may hold some under unknown keys."""
+    lists = [cell for cell in map(parsed, first.cells[column]) if isinstance(cell, list) and cell]
+    if not lists or len(lists[0]) < 2 or "reply" in meanings(column) or not (keys := _turn_keys(lists[0])):
+        return None
+    known = {name: role for role, names in SPEAKERS.items() for name in names}
+    usual, roles = {name: role for role, names in USUAL_ROLES.items() for name in names}, dict[str, str]()
+    for turns in lists:
+        role = None
+        for speaker in (value_at(turn, keys[0]) for turn in turns):
+            # A speaker whose name says nothing is taken to answer the one before.
+            name, other = folded(speaker), "assistant" if role == "user" else "user"
+            if speaker is not None:
+                role = known.get(name) or roles.setdefault(name, usual.get(name, other))
+    effect = "with each of its speakers in `roles`" * (len(roles) > MOST_SPEAKERS)
+    return as_columns(effect, messages=column, role=keys[0], content=keys[1], roles={} if effect else roles)
+
+
+def _turn_keys(turns: list[Any]) -> tuple[str, str] | None:
+    """The likely keys of the speaker and of the text."""
+    sizes: Counter[str] = Counter()
+    for turn in turns:
+        if isinstance(turn, dict):
+            sizes.update({key: len(value) for key, value in turn.items() if isinstance(value, str)})
+    content, *others = [key for key, _ in sizes.most_common()] or [""]
+    flags = (
+        [key for key in turns[0] if _SPEAKER_FLAG.fullmatch(folded(key))]
+        if isinstance(turns[0], dict)
+        else []
+    )
+    if not content or not (others := flags or others):
+        return None
+    speakers = {key: {str(turn.get(key)) for turn in turns if isinstance(turn, dict)} for key in others}
+    role = min(others, key=lambda key: (len(speakers[key]) < 2, len(speakers[key]), "mark" in meanings(key)))
+    return role, content
 
 
 def unreadable(first: FirstRecords, what: str, reading: Reading) -> ShardmillError:

@@ -8,6 +8,9 @@ from typing import Any, Literal
 from shardmill.base.display import counted, listed
 from shardmill.lanes.columns import NOT_TEXT, is_prose, meanings
 from shardmill.lanes.judgements import judgement, judgement_kind
+from shardmill.lanes.urls import COLUMNS as URL_COLUMNS
+from shardmill.recipe.lane import LaneSpec
+from shardmill.recipe.urls import Url
 from shardmill.tokenizing.chat.conversation import Conversation
 from shardmill.tokenizing.chat.shapes.nodes import Leftovers, folded
 from shardmill.tokenizing.chat.shapes.turns import LOSS_FLAGS
@@ -111,6 +114,13 @@ def _is_copy(text: str, read: Conversation) -> bool:
 
 
 NAMES_SHOWN = 40
+
+
+def columns_read(lane: LaneSpec) -> list[str]:
+    """Those that the lane judges or groups its records by."""
+    urls = (value for entry in lane.filters for _, value in entry if isinstance(value, Url))
+    named = [column for url in urls for column in ([url.column] if url.column else URL_COLUMNS)]
+    return [*lane.where, *named, *filter(None, [lane.group_by])]
 
 
 def describe_unread(counts: Mapping[str, Sequence[int]], records: int, filtered: Collection[str]) -> str:

@@ -4,12 +4,11 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from shardmill.base.disk import locked, scratch_name
@@ -20,16 +19,16 @@ from shardmill.base.progress import Progress
 from shardmill.base.store import Store
 from shardmill.building.context import Settings
 from shardmill.building.planner import ReleasePlanner
+from shardmill.lanes.detection import first_records
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.questions import Unanswered
+from shardmill.lanes.text_column import quoted
 from shardmill.layouts import LAYOUTS
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.formats import FormatName
-from shardmill.recipe.lane import Condition, Tokenizing
 from shardmill.recipe.load import explain, load_recipe, own_recipes, packaged_folders
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.schema import SCHEMA_FILE
-from shardmill.recipe.source import SourceSpec
 from shardmill.recipe.tokenizer import TokenizerSpec, Training
 from shardmill.sources.listing import list_source, splits_of
 from shardmill.tokenizing import load_tokenizer
@@ -38,7 +37,6 @@ from shardmill.tokenizing.tokenizer import Tokenizer
 from shardmill.tokenizing.training import untrained
 from shardmill.tools.init.crawls import crawl_in
 from shardmill.tools.init.draft import Draft, candidates
-from shardmill.tools.init.fields import given_choice
 from shardmill.tools.init.files import (
     as_name,
     sources_from,
@@ -46,6 +44,14 @@ from shardmill.tools.init.files import (
     validation_arguments,
     with_files_settled,
     without_other_splits,
+)
+from shardmill.tools.init.flags import (
+    choices_for,
+    conditions_for,
+    known_encoding,
+    source_spec,
+    takes_encoding,
+    with_flags,
 )
 from shardmill.tools.init.survey import Survey, survey_source, with_validation
 from shardmill.tools.plan import make_plan
@@ -74,13 +80,19 @@ def start(
     ignore: Sequence[str] = (),
     where: Sequence[str] = (),
     max_broken: float | None = None,
+    encoding: str | None = None,
+    source_keys: Sequence[str] = (),
 ) -> Started:
     guesses: list[str] = []
     sources, settings = sources_from(without_other_splits(arguments, guesses)), Settings(workers=1)
     common: dict[str, Any] = {"format": format, "ignore": tuple(ignore)}
     common |= {} if max_broken is None else {"max_broken": max_broken}
-    specs = {source: SourceSpec(path=tuple(paths), **common) for source, paths in sources.items()}
-    conditions, held = _conditions(where), validation_arguments(arguments)
+    specs = {
+        source: source_spec(source, sources, common | {"path": tuple(paths)}, source_keys)
+        for source, paths in sources.items()
+    }
+    encoding = known_encoding(encoding)
+    held = validation_arguments(arguments)
     name = _name(name, output, list(sources))
     path = output or Path("recipes", f"{name}.yaml")
     if os.path.lexists(path) or (output is None and name in own_recipes(Path())):
@@ -92,17 +104,28 @@ def start(
             store, notes = settings.workspace.store, Notes()
             size = _size_to_train(tokenizer)
             loaded, eos = (_untrained(size, store), None) if size else _tokenizer(tokenizer)
-            surveys, crawls = {}, {}
+            surveys, crawls, listed, firsts = {}, {}, {}, {}
             for source, given in specs.items():
-                spec = with_files_settled(source, given, store, guesses)
-                files = list_source(source, spec, Recipe.model_construct(), store, None, notes)  # type: ignore[call-arg]
-                masks = not layout or LAYOUTS[layout].has_masks
-                try:
-                    found = survey_source(
-                        source, spec, files, given_choice(fields), conditions, loaded, store, masks
+                with _advising_flags(source):
+                    spec = with_files_settled(source, given, store, guesses)
+                    files = list_source(source, spec, Recipe.model_construct(), store, None, notes)  # type: ignore[call-arg]
+                    if encoding and not spec.encoding and takes_encoding(files, len(specs) == 1):
+                        spec = spec.but(encoding=encoding)
+                        guesses.append(f"`{source}` is read as {encoding}.")
+                    listed[source], firsts[source] = (spec, files), first_records(files, spec.reading, store)
+            choices, conditions = choices_for(fields, firsts), conditions_for(where, firsts)
+            masks = not layout or LAYOUTS[layout].has_masks
+            for source, (spec, files) in listed.items():
+                if lacking := {column for own in conditions.values() for column in own} - {
+                    *conditions[source]
+                }:
+                    guesses.append(
+                        f"`{source}` has no {quoted(sorted(lacking))}, so that --where is not for it."
                     )
-                except Unanswered as error:
-                    raise error.question.for_init(source) from None
+                with _advising_flags(source):
+                    found = survey_source(
+                        source, spec, files, choices[source], conditions[source], loaded, store, masks
+                    )
                 own = [path for path in held if _is_beside(path, sources[source][0], len(sources) == 1)]
                 held = [path for path in held if path not in own]
                 surveys[source] = _with_own_validation(found, own, store)
@@ -132,20 +155,14 @@ def start(
     return Started(path, draft, str(keys["layout"][0]), notes.all())
 
 
-def _conditions(arguments: Sequence[str]) -> dict[str, Condition]:
-    """From each `--where COLUMN=CONDITION`, whose condition is written as in a recipe."""
-    conditions: dict[str, Condition] = {}
-    for argument in arguments:
-        column, sign, condition = argument.partition("=")
-        try:
-            conditions |= Tokenizing(where={column: yaml.safe_load(condition)}).where
-        except (ValueError, yaml.YAMLError):
-            sign = ""
-        if not (column and sign):
-            raise ShardmillError(
-                "--where takes a column and its condition, as in `label=1` or `'score={min: 3}'`."
-            )
-    return conditions
+@contextlib.contextmanager
+def _advising_flags(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Unanswered as error:
+        raise with_flags(error.question.for_init(source), source) from None
+    except ShardmillError as error:
+        raise with_flags(error, source) from None
 
 
 def _is_beside(held: str, training: str, is_only: bool) -> bool:

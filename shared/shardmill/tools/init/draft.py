@@ -12,9 +12,10 @@ from shardmill.base.display import printable
 from shardmill.layouts import LAYOUTS, SUGGESTED
 from shardmill.layouts.suggesting import Keys
 from shardmill.recipe.schema import SCHEMA_FILE
-from shardmill.recipe.source import Reading, SourceSpec
+from shardmill.recipe.source import SourceSpec
 from shardmill.tools.init.crawls import Crawl
 from shardmill.tools.init.files import unused
+from shardmill.tools.init.flags import SET_KEYS
 from shardmill.tools.init.survey import Survey
 
 
@@ -93,6 +94,8 @@ class Draft:
         for name, survey in self.surveys.items():
             options = survey.job.options
             yield from survey.guesses
+            if survey.in_passages:
+                yield f"`{name}` is continuous text, so each passage of it counts as a document."
             if name in self.crawls:
                 yield self.crawls[name].decision(name, self.steps)
             if options.kind == "text":
@@ -119,6 +122,7 @@ class Draft:
         survey, paths = self.surveys[name], self.paths[name]
         spec, about = survey.spec, "about " * survey.is_estimate
         what = "conversations" if "chat" in (survey.kind, survey.job.holds) else "texts"
+        what = "passages of continuous text" if survey.in_passages else what
         yield _line(1, name, {}, f"{about}{survey.documents:,} {what}, {about}{survey.tokens:,} tokens")
         yield from _source_keys(spec, paths)
         if survey.validation:
@@ -176,7 +180,7 @@ _NOTES = {
 
 def _source_keys(spec: SourceSpec, paths: list[str]) -> Iterator[str]:
     yield _line(2, "path", paths[0] if len(paths) == 1 else paths)
-    written = {*Reading.model_fields, "split", "field", "columns", "ignore", "max_broken"}
+    written = {*SET_KEYS, "field", "columns", "ignore", "max_broken"}
     for key, value in spec.model_dump(mode="json", exclude_defaults=True, include=written).items():
         yield _line(2, key, value, _NOTES.get(value, "") if key == "format" else "")
 

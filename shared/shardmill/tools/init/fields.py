@@ -2,22 +2,19 @@
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardmill.base.errors import Rejected, ShardmillError
-from shardmill.lanes.columns import FirstRecords, meanings, mostly, texts_in
+from shardmill.lanes.columns import FirstRecords, mostly, texts_in
 from shardmill.lanes.detection import is_loose_turn
 from shardmill.lanes.questions import as_columns, as_field
 from shardmill.lanes.records import value_at
-from shardmill.lanes.text_column import Candidates, ask, is_headerless, quoted
+from shardmill.lanes.text_column import Candidates, ask, is_headerless, quoted, turns_answer
 from shardmill.recipe.source import Columns
 from shardmill.tokenizing.chat.shapes import COLUMNS, TEXT_FIELDS, ConversationReader
 from shardmill.tokenizing.chat.shapes.nodes import folded, parsed
 from shardmill.tokenizing.chat.shapes.turns import SPEAKERS, TurnReader
 
-_SPEAKER_FLAG = re.compile(f"is_?({'|'.join(SPEAKERS['user'] + SPEAKERS['assistant'])})")
 _SERIALIZED = re.compile(r"""\s*(array\()?\[\s*\{\s*['"]""")
 
 
@@ -26,31 +23,6 @@ class Choice(NamedTuple):
     columns: Columns = Columns()
     beside_text: bool = False  # the lane must ask for the conversation, since there is a `text` too
     guess: str = ""
-
-
-def given_choice(arguments: Sequence[str]) -> Choice | None:
-    """From each `--field`: a column, or a key of `columns` as in `prompt=ticket` and `roles.client=user`."""
-    mapped: dict[str, Any] = {}
-    plain = []
-    for argument in arguments:
-        part, _, name = argument.partition("=")
-        if name and part.startswith("roles."):
-            mapped.setdefault("roles", {})[part.removeprefix("roles.")] = name
-        elif name and part == "context":
-            mapped.setdefault(part, []).append(name)
-        elif name and part in Columns.model_fields.keys() - {"roles"}:
-            mapped[part] = name
-        else:
-            plain.append(argument)
-    if len(plain) > 1:
-        raise ShardmillError(
-            "Give one column to --field, or say what each is: --field prompt=A --field response=B."
-        )
-    if "first_choice" in mapped:
-        if mapped["first_choice"] not in ("0", "1"):
-            raise ShardmillError("`first_choice` is 0 or 1.")
-        mapped["first_choice"] = int(mapped["first_choice"])
-    return Choice(plain[0] if plain else None, Columns.model_validate(mapped)) if arguments else None
 
 
 def choose(first: FirstRecords, given: Choice | None) -> Choice:
@@ -201,8 +173,7 @@ def _unreadable_chat(first: FirstRecords, strict: bool) -> Choice | None:
                 options = [as_columns(prompt=column, response=reply) for reply in replies[:3]]
                 raise ask(first, f"has turns with no reply in `{column}`.", *options)
             return Choice(column)  # reading it gives the line, the turn and the cause
-        if len(cell) > 1 and "reply" not in meanings(column) and (keys := _turn_keys(cell)):
-            option = as_columns(messages=column, role=keys[0], content=keys[1])
+        if option := turns_answer(first, column):
             raise ask(first, f"may have turns in `{column}`, under unknown keys.", option)
     return None
 
@@ -230,22 +201,3 @@ def _is_tree(value: dict[Any, Any]) -> bool:
             _is_speaker(inner) for each in value.values() for turn in _values(each) for inner in _values(turn)
         )
     return any(isinstance(node, dict) and {"message", "children"} <= node.keys() for node in value.values())
-
-
-def _turn_keys(turns: list[Any]) -> tuple[str, str] | None:
-    """The likely keys of the speaker and of the text."""
-    sizes: Counter[str] = Counter()
-    for turn in turns:
-        if isinstance(turn, dict):
-            sizes.update({key: len(value) for key, value in turn.items() if isinstance(value, str)})
-    content, *others = [key for key, _ in sizes.most_common()] or [""]
-    flags = (
-        [key for key in turns[0] if _SPEAKER_FLAG.fullmatch(folded(key))]
-        if isinstance(turns[0], dict)
-        else []
-    )
-    if not content or not (others := flags or others):
-        return None
-    speakers = {key: {str(turn.get(key)) for turn in turns if isinstance(turn, dict)} for key in others}
-    role = min(others, key=lambda key: (len(speakers[key]) < 2, len(speakers[key]), "mark" in meanings(key)))
-    return role, content

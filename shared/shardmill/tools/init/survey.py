@@ -17,10 +17,12 @@ from shardmill.lanes.detection import detect, first_records
 from shardmill.lanes.entries import control_tags, reader_for
 from shardmill.lanes.job import Job
 from shardmill.lanes.piece import encoder_for, tokenize_piece
-from shardmill.lanes.questions import SourceTotals, questions
+from shardmill.lanes.questions import SourceTotals, one_cause, questions
 from shardmill.lanes.records import text_of, value_at
+from shardmill.lanes.text_column import USUAL_ROLES
 from shardmill.recipe.lane import Condition, Kind, Tokenizing
 from shardmill.recipe.source import SourceSpec
+from shardmill.sources import passages
 from shardmill.sources.files import InputFile
 from shardmill.sources.formats import format_named
 from shardmill.sources.formats.base import PieceRange
@@ -45,20 +47,6 @@ _ADVICE = {
     "has_media": "Only text is tokenized, so conversations with images, sound or files are left out.",
 }
 _MARKED = ("other_split", "label_false", "marked_bad", "cut_off")
-_USUAL_ROLES = {
-    "user": ("customer", "client", "caller", "visitor", "patient", "student", "learner", "seeker"),
-    "assistant": (
-        "agent",
-        "support",
-        "operator",
-        "doctor",
-        "therapist",
-        "counselor",
-        "teacher",
-        "tutor",
-        "supporter",
-    ),
-}
 
 
 @dataclass
@@ -82,6 +70,7 @@ class Survey:
     widest_exchange: int = 0  # the most tokens that one reply needs, with its prompt
     validation: SourceSpec | None = None
     has_validation: bool = False
+    in_passages: bool = False
 
     @property
     def totals(self) -> SourceTotals:
@@ -134,10 +123,11 @@ def survey_source(
     records, choice = first.records, choose(first, given if first.names else None)
     can_chat = masks and bool(tokenizer.files.template)
     options = Tokenizing(kind="chat" if choice.beside_text and can_chat else None, where=where)
-    job = Job(tokenizer.files, options, choice.field, choice.columns, None, None)
+    job = Job(tokenizer.files, options, choice.field, choice.columns, None, None, split=spec.split)
     blank = Survey(name, spec, files, job, [f"`{name}` {choice.guess}"] * bool(choice.guess))
     found = _answered(_by_kind(blank, records, tokenizer, store, masks), records, tokenizer, store)
     found.spec = spec.but(field=found.job.field, columns=found.job.columns)
+    found.in_passages = any(isinstance(record, passages.Passage) for record in records)
     _refuse_if_unusable(found)
     for question in questions(found.totals, found.spec, found.job.options, found.whole):
         raise question.for_init(name)
@@ -220,7 +210,7 @@ def _answered(found: Survey, records: list[Any], tokenizer: Tokenizer, store: St
 def _usual_roles(job: Job, records: list[Any]) -> dict[str, str]:
     """For the speakers of a help desk, a clinic or a lesson."""
     words = set(re.findall(r"""['"](\w+)['"]""", str(records).lower()))
-    usual = {name: role for role, names in _USUAL_ROLES.items() for name in names if name in words}
+    usual = {name: role for role, names in USUAL_ROLES.items() for name in names if name in words}
     return usual | job.columns.roles if len(set(usual.values())) == 2 or len(usual) == 1 else {}
 
 
@@ -274,9 +264,10 @@ def _refuse_if_unusable(found: Survey) -> None:
         start = "" if found.whole else " at its start"
         raise ShardmillError(f"{found.files[0].name} has no usable document{start}.{dropped}{faults}")
     if found.broken > found.spec.max_broken * account.records:
+        fix = one_cause(account.dropped, account.records)
+        fix = fix or "Mend them, or give a share above that, as in `--max-broken 0.5`, to drop them."
         raise ShardmillError(
-            f"{found.broken:,} of the {account.records:,} records read from `{found.name}` are broken. Mend them, "
-            f"or give a share above that, as in `--max-broken 0.5`, to drop them.{faults}"
+            f"{found.broken:,} of the {account.records:,} records read from `{found.name}` are broken. {fix}{faults}"
         )
 
 
