@@ -59,6 +59,7 @@ STAGES: dict[str, dict[str, str]] = {
         "empty": "The record has no text or no turns.",
         "empty_prompt": "A user's turn is empty.",
         "empty_reply": "A reply has neither text nor tool calls.",
+        "spreadsheet_error": "The text, prompt or reply is only a spreadsheet's error. `#N/A` and `#NAME?` are such.",
         "no_reply": "The conversation has no reply to train.",
         "has_media": "The record has an image, audio, video or a file.",
         "clean": "The lane's `clean` returned None.",
