@@ -55,11 +55,10 @@ def test_the_recipe_builds_as_it_is(project, started, layout, documents, convers
 def test_three_commands_take_two_real_files_to_an_inspected_release(shardmill):
     hub_folder()
     files = OUTSIDE / "text/c4_demo.jsonl", OUTSIDE / "chat/fastchat_dummy_conversation.json"
-    *_, build, inspect = (
-        line.split()[1:] for line in shardmill("init", *files, "--tokenizer", SMOLLM).splitlines()
-    )
-    assert "FAILED" not in shardmill(*build, "--workers", 1)
-    shown = shardmill(*inspect)
+    build = shardmill("init", *files, "--tokenizer", SMOLLM).splitlines()[-1].split()[1:]
+    built = shardmill(*build, "--workers", 1)
+    assert "FAILED" not in built
+    shown = shardmill(*built.rpartition("Next: shardmill ")[2].split())
     assert "c4_demo.jsonl, line" in shown
     assert "  │ <|im_start|>assistant↵\n+ │ " in shown
 
@@ -126,7 +125,7 @@ def test_a_pattern_never_takes_in_a_file_that_was_left_out(project, shardmill):
 def test_output_goes_anywhere_and_the_next_commands_work(project, shardmill):
     file = project.folder / project.jsonl("web.jsonl", texts(5))
     shown = shardmill("init", file, "--tokenizer", "tokenizer", "--output", "deep/er/mine.yaml")
-    assert shown.endswith("shardmill build deep/er/mine.yaml\n  shardmill inspect out/mine\n")
+    assert shown.endswith("shardmill build deep/er/mine.yaml\n")
     assert load_recipe("deep/er/mine.yaml").sources["web"].path == ("../../web.jsonl",)
 
 
