@@ -21,6 +21,7 @@ from shardmill.filters.near import SHINGLES, SKETCHES, store_sketches
 from shardmill.lanes.contents import PieceContents
 from shardmill.lanes.detection import detect
 from shardmill.lanes.duplicates import is_sketched
+from shardmill.lanes.failures import with_place
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import HASHES, SHARED_DIGITS, Job
 from shardmill.lanes.records import Entry
@@ -50,6 +51,8 @@ def tokenize_piece(
     except DamagedStore:
         forget_cut(file, reading, store)
         raise
+    except ShardmillError as error:
+        raise with_place(error, job, file, reading, [span], store) from None
 
 
 @contextmanager
