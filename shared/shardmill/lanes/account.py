@@ -11,7 +11,7 @@ from shardmill.base.notes import Notes
 from shardmill.base.store import PieceAccount
 from shardmill.filters.redaction import redacted
 from shardmill.lanes.questions import SourceTotals, questions
-from shardmill.lanes.unread import counted, describe_unread
+from shardmill.lanes.unread import columns_read, counted, describe_unread
 from shardmill.recipe.model import Recipe
 
 EXAMPLES_PER_LANE, EXAMPLES_PER_PIECE = 50, 20
@@ -88,7 +88,9 @@ class OpenAccount:
         found: dict[str, list[str]] = {}
         for source, totals in sorted(self.sources.items()):
             subject = f"Source `{source}`" + f" in lane `{lane}`" * (lane != source)
-            texts = {"unread": describe_unread(totals.unread, totals.records, recipe.lanes[lane].where)}
+            texts = {
+                "unread": describe_unread(totals.unread, totals.records, columns_read(recipe.lanes[lane]))
+            }
             for kind, text in NOTES.items():
                 if count := totals.dropped[kind] + totals.flagged[kind]:
                     texts[kind] = text.format(records=counted(count, "record"))

@@ -19,6 +19,7 @@ from shardmill.lanes.job import Job
 from shardmill.lanes.order import slots
 from shardmill.lanes.parts import LanePiece, TableCache
 from shardmill.lanes.prefetch import Prefetcher, TokenizedPiece
+from shardmill.lanes.questions import one_cause
 from shardmill.lanes.screening import Screening
 from shardmill.recipe.lane import Kind
 from shardmill.recipe.sets import SetSpec
@@ -264,16 +265,18 @@ class Lane:
                 fault
                 for fault in self._faults
                 if fault[0].slot.extent.source == source
-                and fault[2] != "empty"
+                and fault[2] not in ("empty", "spreadsheet_error")
                 and not fault[2].startswith("template_lacks")
             ]
             shown = "".join(
                 f"\n  {self._locate(stored, row)}: {reason.replace('_', ' ')}{f' ({detail})' if detail else ''}"
                 for stored, row, reason, detail in own[:5]
             )
+            fix = one_cause(self.account.sources[source].dropped, records) or (
+                f"That is over its `max_broken` of {limit:g}. Mend them, or raise `max_broken` to drop them."
+            )
             raise ShardmillError(
-                f"Source `{source}`: {broken:,} of {records:,} records are broken, which is over its "
-                f"`max_broken` of {limit:g}. Mend them, or raise `max_broken` to drop them.{shown}"
+                f"Source `{source}`: {broken:,} of {records:,} records are broken. {fix}{shown}"
             )
 
     def _locate(self, stored: TokenizedPiece, row: int) -> str:
