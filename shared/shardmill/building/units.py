@@ -128,9 +128,12 @@ class ShardCache:
         elif isinstance(unit, JoinedUnit) and (path in self._growing or len(unit.parts) > 1):
             self._write_parts(unit.parts, path)
             self._units[key] = files = self._growing[path]
-            files.shards = [self._submit(shard.contents, self._store) for shard in unit.shards]
+            first = self._workers.submit_first
+            files.shards = [self._limited(first(shard.contents, self._store)) for shard in unit.shards]
         else:
-            self._units[key] = self._submit(write_unit, unit, self._store, self._folder / key)
+            # In its turn: ahead of the pieces, it would hold back the last ones, whose shards must follow them.
+            writing = self._workers.submit(write_unit, unit, self._store, self._folder / key)
+            self._units[key] = self._limited(writing)
 
     def shards(self, name: str) -> tuple[ShardRecord, ...]:
         placed = [(key, placement) for each, key, placement in self._placed if each == name]
@@ -185,12 +188,13 @@ class ShardCache:
         for part in parts:
             if part.key not in files.parts:
                 self._known_parts.add(part.key)
-                files.add(part.key, self._submit(part.write_range, self._store, files.scratch))
+                # Ahead of the pieces to tokenize, so that the hashing has less left at the end.
+                writing = self._workers.submit_first(part.write_range, self._store, files.scratch)
+                files.add(part.key, self._limited(writing))
 
-    def _submit(self, task: Any, *arguments: Any) -> Future[Any]:
-        """Goes ahead of the pieces to tokenize, so that the disk and the hashing have less left at the end."""
-        self._writing.append(future := self._workers.submit_first(task, *arguments))
-        # Waiting keeps a planner that outruns the workers from holding every unit in memory.
+    def _limited(self, future: Future[Any]) -> Future[Any]:
+        """Waiting keeps a planner that outruns the workers from holding every unit in memory."""
+        self._writing.append(future)
         while len(self._writing) > 4 * self._workers.count:
             self._writing.popleft().result()
         return future
