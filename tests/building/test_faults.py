@@ -131,3 +131,13 @@ def test_a_build_names_the_shard_that_it_repaired(project):
     poke(shard, "u1", 8, 0x7E)
     assert shard.name in project.build(recheck=True).repaired
     assert snapshot(project.out) == before
+
+
+def test_every_file_and_folder_of_a_release_is_sent_to_the_disk(project, in_process, monkeypatch):
+    sent = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sent.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr("shardmill.building.staging.FLUSHED_PER_TASK", 3)
+    sets = {"main": {"layout": "flat", "mix": {"web": 1}, "files": "per_shard", "shard_tokens": 1000}}
+    project.recipe({"web": project.jsonl("web.jsonl", texts(100))}, sets=sets)
+    assert len(project.build().index.sets["main"].shards) > 3
+    assert [path for path in [project.out, *project.out.rglob("*")] if path.stat().st_ino not in sent] == []

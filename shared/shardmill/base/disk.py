@@ -34,7 +34,7 @@ def link_or_copy(source: Path, target: Path) -> None:
     with contextlib.suppress(OSError):
         return os.link(source, target)  # the usual case: a new name, in a folder that is there
     if source == target:
-        return
+        return None
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_name(target)
     try:
@@ -69,7 +69,7 @@ def writing_at(path: Path, offset: int = 0) -> Iterator[Callable[[Any], None]]:
         yield write
 
 
-def flush(paths: Iterable[Path]) -> None:
+def flush(paths: Iterable[Path | str]) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +21,8 @@ from shardmill.release.findings import Verdict
 from shardmill.release.index import Comparison, Index, SetRecord
 from shardmill.release.manifest import files_in
 from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe
+
+FLUSHED_PER_TASK = 64
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,17 @@ def stage(
     sources = Sources.of(inputs, folder / LOCK_FILE)
     contents = digest(sources.digest, {name: bytes_digest(content) for name, content in copies.items()})
     cache = ReportCache(context.work / "reports", untouched & linked, contents)
-    with _flushing(folder, [name for name, _ in files], workers):
-        reports = check_shards(folder, index, workers, sources, cache)
-        index = index.but(
-            sets={name: _compared(record, reports[name]) for name, record in index.sets.items()}
-        )
-        finish(folder, index, lock, hashes | units.hashes())
-        verdict = check_release(folder, workers, reports, linked & (untouched | units.fresh_files()))
+    reports = check_shards(folder, index, workers, sources, cache)
+    # So that a power cut cannot tear a release. The disk has been taking the workers' files since they wrote them.
+    paths, step = [f"{folder}/{name}" for name in sorted(linked)], FLUSHED_PER_TASK
+    flushing = [workers.submit(flush, paths[at : at + step]) for at in range(0, len(paths), step)]
+    index = index.but(sets={name: _compared(record, reports[name]) for name, record in index.sets.items()})
+    finish(folder, index, lock, hashes | units.hashes())
+    verdict = check_release(folder, workers, reports, linked & (untouched | units.fresh_files()))
+    flush(folder / name for name in files_in(folder) if name not in linked)
+    for task in flushing:
+        task.result()
+    flush(parent for parent, _, _ in os.walk(folder))
     if verdict.passed:
         cache.discard_others()
     return index, verdict
@@ -83,15 +87,3 @@ def _compared(record: SetRecord, report: SetReport) -> SetRecord:
         for name, lane in record.lanes.items()
     }
     return record.but(lanes=lanes)
-
-
-@contextlib.contextmanager
-def _flushing(folder: Path, finished: list[str], workers: Workers) -> Iterator[None]:
-    """So that a power cut cannot tear a release. The disk takes the `finished` files while the checks read them."""
-    workers.submit_first(int).result()  # workers start faster before there is a thread
-    with ThreadPoolExecutor(1) as thread:
-        flushed = thread.submit(flush, [folder / name for name in finished])
-        yield
-        flushed.result()
-    flush(folder / name for name in sorted(set(files_in(folder)).difference(finished)))
-    flush(Path(parent) for parent, _, _ in os.walk(folder))
