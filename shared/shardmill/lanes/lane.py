@@ -153,6 +153,7 @@ class Lane:
             self._inputs.store,
             self.account,
             self._tables,
+            stored.tokens,
             extent.continuous,
             next(iter(self.jobs[extent.source].groups), None),
             self._fit,
@@ -167,7 +168,7 @@ class Lane:
             stored.tokens,
             stored.fresh,
         )
-        tokens = int(part.kept()[1]["length"].sum()) if len(part.removed) else stored.tokens
+        tokens = part.kept_tokens()
         self.supply[extent.source]["records"] += stored.summary.records
         self.supply[extent.source]["tokens"] += tokens
         is_validation = extent.source == self.spec.validation
@@ -189,10 +190,12 @@ class Lane:
         return True
 
     def _drop_unfit(self, part: LanePiece) -> None:
-        layout, (indexes, table) = self._layout, part.kept()
-        if layout and layout.packs_rows and self.kind == "text":
+        if not ((layout := self._layout) and (layout.packs_rows or self._fit)):
+            return
+        indexes, table = part.kept()
+        if self.kind == "text":
             part.drop(indexes[table["length"] < 2], "single_token")  # a span's first token is never a target
-        if not (layout and self._fit):
+        if not self._fit:
             return
         self._trained += int(table["trained"].sum())
         if (long := table["length"] > self._fit.width).any():

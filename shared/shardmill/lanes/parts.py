@@ -85,6 +85,7 @@ class LanePiece:
     store: Store
     account: OpenAccount
     tables: TableCache
+    all_tokens: int  # of its documents, before any is taken out
     continuous: bool = False  # its documents are passages of one text, and so never copies
     groups_name: str | None = None  # of what is stored beside the piece, as is `fit`
     fit: Fit | None = None
@@ -95,6 +96,9 @@ class LanePiece:
     @property
     def table(self) -> np.ndarray:
         return self.tables.get(self.key)
+
+    def kept_tokens(self) -> int:
+        return int(self.kept()[1]["length"].sum()) if len(self.removed) else self.all_tokens
 
     def head(self) -> tuple[PieceAccount, np.ndarray]:
         """Its account and its table, from the store."""

@@ -74,8 +74,10 @@ def _runs(spec: FlatSpec, selection: Selection, lane: Lane) -> Iterator[Run]:
     for batch, pieces in itertools.groupby(selection.training(lane.name), lambda piece: piece.batch):
         number = held = 0
         for piece in pieces:
-            indexes, table = piece.kept()
-            for own, tokens in cut(table["length"], held, spec.shard_tokens):
+            (indexes, table), total = piece.kept(), piece.kept_tokens()
+            fits = 0 < total < spec.shard_tokens - held  # as most do, which spares adding up their lengths
+            cuts = [(slice(None), total)] if fits else cut(table["length"], held, spec.shard_tokens)
+            for own, tokens in cuts:
                 yield Run(f"{batch}/{number}", piece.run(indexes[own]), tokens)
                 trains, held = True, held + tokens
                 if held >= spec.shard_tokens:

@@ -209,7 +209,7 @@ class SetQueue(Queue):
         """Each step takes the same fraction of every lane, and shuffles it."""
         own = [[at for at, part in enumerate(parts) if part.batch == batch] for parts in self.parts]
         totals = [
-            lane.spec.repeat * sum(int(parts[at].kept()[1]["length"].sum()) for at in numbers)
+            lane.spec.repeat * sum(parts[at].kept_tokens() for at in numbers)
             for lane, parts, numbers in zip(self._lanes, self.parts, own, strict=True)
         ]
         count = -(-sum(totals) // min(STEP_TOKENS, self._spec.rows_per_shard * self._spec.seq_len))

@@ -70,9 +70,12 @@ class RowGrid:
 
     def take(self, lengths: np.ndarray) -> Taken:
         """`lengths` are of documents that cover the grid, and may go on past it."""
-        bounds, (starts, stops) = bounds_of(lengths) - self.skip, self.holes()
-        ended = int(np.searchsorted(bounds, self.slots, "right")) - 1
+        bounds = bounds_of(lengths) - self.skip
+        ended = int(bounds.searchsorted(self.slots, "right")) - 1
         skip = self.slots - int(bounds[ended])
+        if not self.short_rows:
+            return Taken(ended, skip, bool(skip), 0, 0)
+        starts, stops = self.holes()
         is_padded_over = ((stops == self.slots) & (starts <= bounds[ended])).any()
         inside = np.searchsorted(bounds, stops, "right") - 1 - np.searchsorted(bounds, starts)
         lost = int(inside.clip(0).sum()), int((stops - starts).sum())
