@@ -120,7 +120,7 @@ def test_execute_all_checks_every_shard(packed):
     assert packed.execute_checks("demo_main_shards").success
     file = packed.index()["sets"]["main"]["shards"][1]["files"]["ids"]
     (packed.project.out / file).unlink()
-    assert packed.failure(packed.execute_checks("demo_main_shards")).count(f"{file} cannot be read") == 1
+    assert packed.failure(packed.execute_checks("demo_main_shards")).count(f"{file} is missing") == 1
     assert {partition for _, partition, _ in packed.red_checks()} == {None, "1"}
     assert packed.execute_checks("demo_main_shards", "0").success
     packed.materialize("demo_main")

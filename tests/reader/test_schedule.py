@@ -236,7 +236,7 @@ def test_fuzz_a_trace_agrees_with_the_batches_in_both_directions(versions, layou
             try:
                 traced = reader.trace(step)
             except ShardmillError as error:
-                assert layout == "packed" and "packed anew" in str(error)
+                assert layout == "packed" and "a later build has rewritten" in str(error)
                 continue
             documents += traced
             for rank, batch in enumerate(batches):

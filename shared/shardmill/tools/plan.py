@@ -25,6 +25,7 @@ from shardmill.building.kept import History
 from shardmill.building.planner import ReleasePlanner
 from shardmill.building.rollback import ROLLBACK_STANDS, rollback_stands
 from shardmill.building.state import current_check
+from shardmill.lanes.detection import broken_start
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.job import Job
 from shardmill.lanes.lane import Lane
@@ -94,6 +95,14 @@ class Forecaster:
                 downloads[extent.pin.id] = (extent.file if seeded else extent.file.in_full()).to_download
         found.copied_bytes += sum(downloads.values())
         return found
+
+    def warnings(self) -> Iterator[str]:
+        for source, job in self.jobs.items() if self.detected else ():
+            extent, spec = self._inputs.extents[source][0], self._inputs.recipe.sources[source]
+            if spec.max_broken <= 0.5 and (
+                text := broken_start(job, extent.file, extent.reading, self._store)
+            ):
+                yield f"Source `{source}`: {text}"
 
     def _sample_more(self, steps: Iterator[PieceRef | Extent], count: int) -> None:
         """Counts the copies of up to `count` more files, from each of which a spread sample takes a piece."""
@@ -281,6 +290,7 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
     store_bytes = sum(
         f.copied_bytes + f.new_tokens * (width + (kinds[n] == "chat")) for n, f in lanes.items()
     )
+    broken = [text for each in forecasters.values() if not up_to_date for text in each.warnings()]
     return BuildPlan(
         folder=os.path.relpath(context.release, context.settings.workspace.folder),
         exists=exists,
@@ -289,7 +299,7 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
         lanes=lanes,
         kinds=kinds,
         disks=_disks(context, store_bytes, 0 if up_to_date else shard_bytes),
-        warnings=[note.text for note in inputs.notes.all()] + hub_notes(inputs),
+        warnings=broken + [note.text for note in inputs.notes.all()] + hub_notes(inputs),
     )
 
 

@@ -112,4 +112,4 @@ def show_build(outcome: Outcome, seconds: float) -> None:
 def _reuse(outcome: Outcome) -> str:
     reused = sum(work.reused for work in outcome.work.values())
     percent = 100 * reused // (reused + outcome.tokenized or 1)
-    return f", {percent}% was already tokenized" if reused and outcome.tokenized else ""
+    return f", {percent}% tokenized before, by `init` or a build" if reused and outcome.tokenized else ""

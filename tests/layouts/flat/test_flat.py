@@ -117,8 +117,8 @@ def test_what_a_template_leaves_out_reaches_the_report(project):
     rows = [{"messages": [{"role": "user", "content": "Well?"}, reply]} for reply in (thinking, calling)]
     project.recipe({"talk": project.jsonl("talk.jsonl", rows)}, lanes={"talk": {"unsupported": "drop"}})
     shown = project.cli("build", "recipe.yaml").stdout
-    assert "1 template omits reasoning" in shown.partition("Kept, but worth a look")[2]
-    assert "1 template lacks tool calls" in shown
+    assert "1 template_omits_reasoning" in shown.partition("Kept, but flagged")[2]
+    assert "1 template_lacks_tool_calls" in shown
 
 
 def per_shard_project(project, files):

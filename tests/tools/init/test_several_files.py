@@ -109,9 +109,11 @@ def test_the_line_that_is_offered_builds_as_printed(project, init, speakers):
     assert "user\nIs booking 3 free?\nassistant\nYes, it is." in text_in(project, "s")
 
 
-def test_one_cause_of_most_broken_records_comes_first(project):
+def test_one_cause_of_most_broken_records_comes_first(project, shardmill):
     columns = {"messages": "thread", "role": "who", "content": "says"}
     project.recipe({"s": {"path": project.jsonl("s.jsonl", threads()), "columns": columns}})
+    planned = " ".join(shardmill("plan", project.path).split())
+    assert re.search(r"9 of the first 9 records of s.jsonl are broken.*`columns.roles`", planned)
     error = refusal(project.build)
     assert "`columns.roles`" in error.splitlines()[0]
     assert "max_broken" not in error
