@@ -115,6 +115,13 @@ def test_an_older_encoding_needs_the_key(desk):
     ]  # fmt: skip
 
 
+def test_an_older_encoding_is_refused_for_a_file_that_it_would_garble(desk):
+    with pytest.raises(ShardmillError, match=r"a.txt is UTF-8, so `encoding: cp1252` would garble it"):
+        desk.read("a.txt", "plain\ncafé\n".encode(), encoding="cp1252")
+    assert desk.read("b.txt", "café\n".encode("utf-8-sig"), encoding="cp1252") == ["café"]
+    assert desk.read("c.txt", b"plain\n", encoding="cp1252") == ["plain"]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [

@@ -155,9 +155,22 @@ def undecodable() -> Rejected:
     return Rejected("invalid_encoding", "if the file is not UTF-8, set the source's `encoding`")
 
 
+def is_utf8(start: bytes) -> bool:
+    """Whether it has characters beyond ASCII, all of them valid. `start` may end inside one."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
+    except UnicodeDecodeError:
+        return False
+
+
 def refuse_other_encoding(file: InputFile, reading: Reading) -> None:
     """Several bad lines and no good character beyond ASCII mean an older encoding, not damage."""
     head = head_of(file, reading)
+    if not head.encoding.startswith("utf") and is_utf8(head.raw):
+        raise ShardmillError(
+            f"{file.name} is UTF-8, so `encoding: {reading.encoding}` would garble it. Give it a source of its "
+            "own without `encoding`, or save all of the source's files as UTF-8."
+        )
     if reading.encoding or head.encoding != "utf-8" or head.text.isascii():
         return
     text = head.text.decode(errors="surrogateescape")
