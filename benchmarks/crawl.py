@@ -118,14 +118,22 @@ def against_datatrove(megabytes: float) -> str:
         (timing,) = medians([functools.partial(cold_build, source, extractor, True)], rounds, warm_up=False)
         timed([BIN / "shardmill", "export", "recipes/bench.yaml", "kept", "--to", "jsonl"], folder)
         ours[f"Shardmill, {extractor}"] = timing, pages_in(folder / "kept")
-    command = [python_with("datatrove-crawl", PEER), PEERS / "crawl_with_datatrove.py", tokenizer_folder(GPT2)]
+    command = [
+        python_with("datatrove-crawl", PEER),
+        PEERS / "crawl_with_datatrove.py",
+        tokenizer_folder(GPT2),
+    ]
     offline = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1"}
     theirs = timed([*command, source, CORES, BLOCKED], empty_folder("crawl"), **offline)
     their_pages, rows = pages_in(folder / "kept"), []
     for name, (timing, pages) in {"datatrove, trafilatura": (theirs, their_pages), **ours}.items():
         both = pages.keys() & their_pages.keys()
         words = [jaccard(set(pages[url].split()), set(their_pages[url].split())) for url in both]
-        times = f"{timing.seconds:.1f}", f"{timing.cpu_seconds:.1f}", f"{theirs.seconds / timing.seconds:.1f}x"
+        times = (
+            f"{timing.seconds:.1f}",
+            f"{timing.cpu_seconds:.1f}",
+            f"{theirs.seconds / timing.seconds:.1f}x",
+        )
         rows.append((name, *times, len(pages), len(both), f"{statistics.median(words or [0]):.0%}"))
     heads = [
         "Seconds",

@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.builds import project
 from benchmarks.harness import empty_folder, hardware
-from shardmill.api.history import BuildRecord, LastBuild
+from shardmill.api.last_build import BuildRecord, LastBuild
 from shardmill.api.status import Status
 from shardmill.base.digests import digest, draw
 from shardmill.base.display import table

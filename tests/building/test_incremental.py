@@ -197,7 +197,7 @@ def test_lines_appended_to_a_file_that_a_cap_has_not_reached_change_nothing(proj
 
 def test_locked_refuses_a_source_that_the_lock_lacks(built):
     built.recipe(built.sources | {"more": built.jsonl("more.jsonl", texts(9))})
-    with pytest.raises(ShardmillError, match=r"sources\.more: none"):
+    with pytest.raises(ShardmillError, match=r"sources\.more: added"):
         built.build(locked=True)
 
 

@@ -32,7 +32,9 @@ def test_a_small_input_starts_no_worker_unless_it_runs_a_users_function(project,
     assert not started
     assert built_anew(project, Settings(place, workers=1)) == alone
     assert len(started) == 1
-    (project.folder / "mine.py").write_text("import os\ndef pid(texts): return [str(os.getpid())] * len(texts)")
+    (project.folder / "mine.py").write_text(
+        "import os\ndef pid(texts): return [str(os.getpid())] * len(texts)"
+    )
     project.recipe(sources, lanes={"s": {"clean": "mine:pid"}})
     built_anew(project, Settings(place))
     assert str(os.getpid()) not in project.documents("s")
@@ -57,7 +59,9 @@ def test_a_preloaded_tokenizer_is_used_only_while_its_file_is_unchanged(project,
     assert threading.active_count() == threads
 
 
-@pytest.mark.parametrize("text", ["", "[1", "name: a", "tokenizer: 5", "tokenizer: {train: {}}", "tokenizer: a/b"])
+@pytest.mark.parametrize(
+    "text", ["", "[1", "name: a", "tokenizer: 5", "tokenizer: {train: {}}", "tokenizer: a/b"]
+)
 def test_preloading_leaves_a_recipes_faults_to_the_build(tmp_path, text):
     (tmp_path / "recipe.yaml").write_text(text)
     preload_tokenizer([str(tmp_path / "recipe.yaml")])

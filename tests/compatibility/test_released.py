@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardmill import ShardmillError, open_set
-from shardmill.api.history import last_build
+from shardmill.api.last_build import last_build
 from shardmill.recipe.load import load_recipe
 from shardmill.recipe.schema import SCHEMA_FILE
 from shardmill.tools.publish import publish

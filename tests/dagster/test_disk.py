@@ -169,8 +169,8 @@ def test_the_schedule_runs_one_refresh_at_a_time(location, monkeypatch):
     later(monkeypatch, sensor.SILENT_SECONDS + 1)
     assert requests() == 1  # it has crashed
 
-    seen, real = [], shardmill.api.history.build
-    monkeypatch.setattr("shardmill.api.history.build", lambda *a: seen.append(requests()) or real(*a))
+    seen, real = [], shardmill.api.last_build.build
+    monkeypatch.setattr("shardmill.api.last_build.build", lambda *a: seen.append(requests()) or real(*a))
     assert location.run("demo_refresh").success and seen == [0, 0]
 
 

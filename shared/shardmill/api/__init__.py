@@ -16,7 +16,7 @@ from shardmill.base.progress import Progress
 from shardmill.base.workers import open_workers
 from shardmill.building import rollback as rolling_back
 from shardmill.recipe.publish import HubHistory, is_repo_name, is_url
-from shardmill.release.history import Entry
+from shardmill.release.log import Entry
 
 if TYPE_CHECKING:
     from shardmill.tools.publish import Published as Published

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardmill.api.history import build_recorded
+from shardmill.api.last_build import build_recorded
 from shardmill.api.recipes import RecipeLike, open_recipe
 from shardmill.api.results import Release
 from shardmill.base.errors import ShardmillError
@@ -16,7 +16,7 @@ from shardmill.base.terminal import TerminalProgress
 from shardmill.building import history
 from shardmill.building.context import Settings, Workspace
 from shardmill.recipe.model import Recipe
-from shardmill.release.history import Entry
+from shardmill.release.log import Entry
 
 if TYPE_CHECKING:
     from shardmill.tools.publish import Published

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from shardmill.api.history import LastBuild, RecipeVersions, last_build
+from shardmill.api.last_build import LastBuild, RecipeVersions, last_build
 from shardmill.api.session import Session
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Stored
@@ -15,8 +15,8 @@ from shardmill.building.history import why_stale
 from shardmill.building.state import current_check, last_check, stamps_of
 from shardmill.layouts.report import Report
 from shardmill.release.findings import Finding, Verdict
-from shardmill.release.history import Entry
 from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.log import Entry
 from shardmill.release.manifest import MANIFEST_FILE, read_manifest
 from shardmill.tools import publish
 from shardmill.tools.inspect.samples import preview_markdown

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardmill.api.history import BuildRecord, RecipeVersions, SourceSummary
+from shardmill.api.last_build import BuildRecord, RecipeVersions, SourceSummary
 from shardmill.api.results import Release
 from shardmill.api.session import Session
 from shardmill.api.status import ATTEMPT_FILE, Attempt

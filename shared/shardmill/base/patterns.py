@@ -1,4 +1,4 @@
-"""Regular expressions that are compiled on first use. Compiling them all on import would be a tenth of a small build."""
+"""Regular expressions, compiled on first use. Compiling them on import would take a tenth of a small build."""
 
 import re
 from typing import Any, AnyStr, cast

@@ -1,34 +1,17 @@
 """What a release holds beside its shards: its index, and copies of some inputs."""
 
-import functools
-import itertools
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 
-from shardmill.base.digests import digest
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import carried_over
-from shardmill.base.lock import Lock, PinnedLane, PinnedSet
-from shardmill.base.progress import Progress
-from shardmill.base.workers import Workers
-from shardmill.lanes.fates import FatesRecord, Twins, write_fates
-from shardmill.lanes.held_out import HeldOutMatcher, make_matcher
+from shardmill.lanes.held_out import HeldOutMatcher
 from shardmill.lanes.inputs import Inputs
-from shardmill.lanes.job import Job
 from shardmill.lanes.lane import Lane
-from shardmill.lanes.piece import encoder_for, jobs_of
+from shardmill.lanes.piece import encoder_for
 from shardmill.lanes.removing import without_removed
-from shardmill.lanes.selection import Selection
-from shardmill.lanes.splits import STAND_INS, Split, choose_splits
-from shardmill.lanes.validation import ValidationDocument
-from shardmill.layouts import LAYOUTS, layout_of
+from shardmill.layouts import layout_of
 from shardmill.layouts.base import Placed, Planning
-from shardmill.layouts.shards import Placement, Unit
 from shardmill.recipe.model import Recipe
-from shardmill.recipe.sets import SetSpec
 from shardmill.release.index import (
     TOKENIZER_FOLDER,
     HeldOutRecord,
@@ -77,7 +60,9 @@ def set_record(name: str, planning: Planning, lanes: Mapping[str, Lane], placed:
             account=lane.close(),
             funnel=lane.funnel(),
         )
-    return SetRecord(name=name, spec=planning.recipe.sets[name], lanes=records, shards=(), details=placed.details)
+    return SetRecord(
+        name=name, spec=planning.recipe.sets[name], lanes=records, shards=(), details=placed.details
+    )
 
 
 def make_index(inputs: Inputs, matchers: Mapping[str, HeldOutMatcher], sets: dict[str, SetRecord]) -> Index:
@@ -105,9 +90,7 @@ def make_index(inputs: Inputs, matchers: Mapping[str, HeldOutMatcher], sets: dic
 def copied_files(inputs: Inputs, matchers: Mapping[str, HeldOutMatcher]) -> dict[str, bytes]:
     """The tokenizer, the held-out hashes, and the sources that have `copy_to`."""
     files = {f"{TOKENIZER_FOLDER}/{name}": data for name, data in release_files(inputs.tokenizer).items()}
-    files |= {
-        _ngrams_file(name): inputs.store.blob(matcher.blob) for name, matcher in matchers.items()
-    }
+    files |= {_ngrams_file(name): inputs.store.blob(matcher.blob) for name, matcher in matchers.items()}
     for name, extents in inputs.extents.items():
         found = list({extent.file.name: extent.file for extent in extents}.values())
         if (path := inputs.recipe.sources[name].copy_to) and found:

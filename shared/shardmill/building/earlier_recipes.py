@@ -5,19 +5,19 @@ from pathlib import Path
 
 from shardmill.base.digests import file_sha256
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import differs
 from shardmill.base.lock import LOCK_FILE, Lock
+from shardmill.base.lock_changes import differs
 from shardmill.building.kept import History, history_folder
 from shardmill.recipe.model import Recipe
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import read_manifest, release_digest
 from shardmill.release.public import lanes_of
-from shardmill.release.recipe import RECIPE_FILE, ResolvedRecipe, Setting, as_index_shows
+from shardmill.release.recipe import RECIPE_FILE, Edit, ResolvedRecipe, as_index_shows
 
 EDITS_SHOWN = 5
 
 
-def edits_since(folder: Path, history: History, recipe: Recipe, workspace: Path) -> list[Setting]:
+def edits_since(folder: Path, history: History, recipe: Recipe, workspace: Path) -> list[Edit]:
     """The keys that differ from those of the release in `folder`, as far as that or its history tells."""
     old, new = recipes_to_compare(folder, history, recipe, workspace)
     return old.changes_to(new)
@@ -41,7 +41,7 @@ def is_recipe_recorded(folder: Path, history: History) -> bool:
     return bool(built_from and built_from.recipe is not None) or (folder / RECIPE_FILE).exists()
 
 
-def edits_text(edits: list[Setting]) -> str:
+def edits_text(edits: list[Edit]) -> str:
     more = len(edits) - EDITS_SHOWN
     return "; ".join(map(str, edits[:EDITS_SHOWN])) + (f"; and {more:,} more" if more > 0 else "")
 

@@ -19,8 +19,8 @@ from shardmill.lanes.inputs import Inputs
 from shardmill.layouts.assembly import is_card_edited
 from shardmill.recipe.model import Recipe
 from shardmill.release.exposure import exposes_withheld, may_hold_removed
-from shardmill.release.history import Action, Entry, time_text
 from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.log import Action, Entry, time_text
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest, rescue_strays
 from shardmill.release.recipe import ResolvedRecipe
 from shardmill.sources.listing import list_source

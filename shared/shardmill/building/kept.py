@@ -16,7 +16,7 @@ from typing import Any, Self
 from shardmill.base.disk import PARTIAL, flush, link_or_copy, replace_folder, scratch_name, write_whole
 from shardmill.base.errors import ShardmillError
 from shardmill.base.models import Model, NewerFormat, Stored
-from shardmill.release.history import Entry
+from shardmill.release.log import Entry
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
 
 HISTORY_FILE = "history.json"

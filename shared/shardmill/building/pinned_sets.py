@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from shardmill.base.digests import digest
-from shardmill.base.history import carried_over
 from shardmill.base.lock import PinnedLane, PinnedSet
+from shardmill.base.lock_changes import carried_over
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.selection import Selection
 from shardmill.lanes.splits import STAND_INS, Split

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardmill.base.disk import scratch_name
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import describe_changes
+from shardmill.base.lock_changes import describe_changes
 from shardmill.base.progress import LaneWork, Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings, open_context
@@ -33,7 +33,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.release.findings import Verdict
 from shardmill.release.index import INDEX_FILE, Index, SetRecord
 from shardmill.release.manifest import release_digest
-from shardmill.release.recipe import Setting
+from shardmill.release.recipe import Edit
 from shardmill.sources.pinning import report_separators
 
 
@@ -46,7 +46,7 @@ class Outcome:
     changes: list[str]  # what was different about the inputs
     work: dict[str, LaneWork]
     inputs: Inputs
-    edits: Sequence[Setting] = ()  # the recipe's keys that changed
+    edits: Sequence[Edit] = ()  # the recipe's keys that changed
     held: bool = False  # whether a rollback kept the build from running
     repaired: Sequence[str] = ()  # files that failed a check, and were written again
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from shardmill.base.history import overlap, paired
 from shardmill.base.lock import Lock, PinnedFile
+from shardmill.base.lock_changes import overlap, paired
 from shardmill.building.kept import Baseline, BuiltFrom
 from shardmill.lanes.inputs import Inputs
-from shardmill.release.recipe import ResolvedRecipe, Setting
+from shardmill.release.recipe import Edit, ResolvedRecipe
 
 T = TypeVar("T")
 Names = Mapping[str, str]  # the present name, by the former one
@@ -24,7 +24,7 @@ class LastRelease:
     pins: dict[str, tuple[PinnedFile, ...]]  # by source
     lanes: dict[str, Baseline]
     held_out: dict[str, Baseline]
-    edits: list[Setting]  # to the recipe since, apart from new names
+    edits: list[Edit]  # to the recipe since, apart from new names
 
     @classmethod
     def of(

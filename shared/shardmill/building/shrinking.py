@@ -23,7 +23,7 @@ from shardmill.building.renames import LastRelease
 from shardmill.lanes.inputs import Inputs
 from shardmill.lanes.lane import Lane
 from shardmill.recipe.source import SourceSpec
-from shardmill.release.recipe import Setting
+from shardmill.release.recipe import Edit
 from shardmill.sources.listing import list_path
 
 LEAST_LEFT = 0.9 - 1e-9
@@ -257,7 +257,7 @@ class ShrinkGate:
         }
         return all(before[name] == now[name] for name in before.keys() & now.keys())
 
-    def _changes_rules(self, lane: str, edit: Setting) -> bool:
+    def _changes_rules(self, lane: str, edit: Edit) -> bool:
         held_out = [f"held_out.{name}" for name in self._inputs.recipe.held_out_of(lane)]
         neutral = [f"lanes.{lane}.{key}" for key in _NEUTRAL_LANE_KEYS]
         # A set decides where a long conversation is split, and which near-copies of removed records go.

@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 
 from shardmill.api import steps
-from shardmill.api.history import BuildRecord
+from shardmill.api.last_build import BuildRecord
 from shardmill.api.status import Status, no_destination
 from shardmill.base.display import listed
 from shardmill.base.errors import ShardmillError

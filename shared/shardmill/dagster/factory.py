@@ -12,7 +12,7 @@ from typing import Any
 
 import dagster as dg
 
-from shardmill.api.history import namesakes
+from shardmill.api.last_build import namesakes
 from shardmill.api.recipes import RecipeLike, open_recipe
 from shardmill.api.session import Workspace
 from shardmill.base.digests import digest

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 
-from shardmill.api.history import SourceSummary
+from shardmill.api.last_build import SourceSummary
 from shardmill.api.status import Status
 from shardmill.base.display import Table, bullets, listed, printable, prose, reason_bullets, table
 from shardmill.base.lock import PinnedTraining
 from shardmill.base.notes import PREFIX
 from shardmill.layouts.report import LaneFigures, reason_tables
 from shardmill.release.findings import FAULTS_SHOWN, Finding, failures, notes, shard_name
-from shardmill.release.history import Entry, Size
 from shardmill.release.index import Counts, ShardRecord
+from shardmill.release.log import Entry, Size
 
 if TYPE_CHECKING:
     from shardmill.api import Published

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import dagster as dg
 
-from shardmill.api.history import RecipeVersions
+from shardmill.api.last_build import RecipeVersions
 from shardmill.api.session import Workspace
 from shardmill.api.steps import origin_of, shard_checks
 from shardmill.base.digests import digest

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from shardmill.api.history import BuildRecord
+from shardmill.api.last_build import BuildRecord
 from shardmill.api.status import Status
 from shardmill.api.steps import Work
 from shardmill.base.digests import digest

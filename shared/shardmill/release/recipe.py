@@ -36,7 +36,7 @@ _ORDERED = {"sources", "sets", "held_out", "mix"}
 
 
 @dataclass(frozen=True)
-class Setting:
+class Edit:
     """A key that differs."""
 
     key: str
@@ -79,11 +79,11 @@ class ResolvedRecipe(Stored):
         """None if it holds none, as a public copy may not."""
         return cls.read(folder / RECIPE_FILE) if (folder / RECIPE_FILE).exists() else None
 
-    def changes_to(self, new: "ResolvedRecipe") -> list[Setting]:
+    def changes_to(self, new: "ResolvedRecipe") -> list[Edit]:
         return list(changed_settings(self.keys, new.keys, defaults=new.defaults))
 
 
-def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str] = ()) -> Iterator[Setting]:
+def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str] = ()) -> Iterator[Edit]:
     if key in _SECTIONS:
         old, new = old or {}, new or {}
     if isinstance(old, dict) and isinstance(new, dict):
@@ -91,14 +91,14 @@ def changed_settings(old: Any, new: Any, key: str = "", defaults: Collection[str
             if name in old or _joined(key, name) not in defaults:
                 yield from changed_settings(old.get(name), new.get(name), _joined(key, name), defaults)
         if key.rpartition(".")[2] in _ORDERED and old.keys() == new.keys() and list(old) != list(new):
-            yield Setting(key, list(old), list(new))
+            yield Edit(key, list(old), list(new))
     elif old != new and _is_list_of_models(old) and _is_list_of_models(new):
         for at, before, after in _aligned(old or [], new or []):
             yield from changed_settings(before, after, _joined(key, at), defaults)
     elif old != new and key.rpartition(".")[0] in _SECTIONS:
-        yield Setting(key, *(None if value is None else "present" for value in (old, new)))
+        yield Edit(key, *(None if value is None else "present" for value in (old, new)))
     elif old != new:
-        yield Setting(key, old, new)
+        yield Edit(key, old, new)
 
 
 def _is_list_of_models(value: Any) -> bool:

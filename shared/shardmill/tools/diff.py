@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from shardmill.base.digests import file_sha256
-from shardmill.base.history import describe_changes
 from shardmill.base.lock import Lock
+from shardmill.base.lock_changes import describe_changes
 from shardmill.layouts.report import Report, SetFigures
 from shardmill.release.manifest import CARD_FILE, read_manifest
-from shardmill.release.recipe import ResolvedRecipe, Setting, changed_settings
+from shardmill.release.recipe import Edit, ResolvedRecipe, changed_settings
 from shardmill.tools.inspect import OpenRelease
 
 K = TypeVar("K")
@@ -41,7 +41,7 @@ class SetDiff:
 @dataclass(frozen=True)
 class ReleaseDiff:
     same: bool
-    settings: list[Setting]
+    settings: list[Edit]
     inputs: list[str]
     sets: dict[str, SetDiff]
     files: Members[str]
@@ -63,7 +63,7 @@ def compare(old_folder: Path, new_folder: Path) -> ReleaseDiff:
     )
 
 
-def _changed_settings(old: OpenRelease, new: OpenRelease) -> list[Setting]:
+def _changed_settings(old: OpenRelease, new: OpenRelease) -> list[Edit]:
     """The recipes' keys. Where a release holds none, what the indexes show."""
     before, after = ResolvedRecipe.in_release(old.folder), ResolvedRecipe.in_release(new.folder)
     if not (before and after):

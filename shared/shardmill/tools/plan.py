@@ -14,8 +14,8 @@ from typing import Any
 
 from shardmill.base.disk import locked
 from shardmill.base.errors import ShardmillError
-from shardmill.base.history import describe_changes
 from shardmill.base.lock import PinnedPiece
+from shardmill.base.lock_changes import describe_changes
 from shardmill.base.progress import Progress
 from shardmill.base.workers import Workers
 from shardmill.building.context import BuildContext, Settings

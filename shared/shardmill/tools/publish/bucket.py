@@ -16,8 +16,8 @@ from shardmill.base.models import InsidePath, Model, NewerFormat, Stored
 from shardmill.base.progress import Progress
 from shardmill.migrate.url_log import upgrade_entry, upgrade_listing
 from shardmill.reader.url_log import LOG_FORMAT, OBJECTS, POINTER_FILE, DamagedEntry, entry_file, newest_entry
-from shardmill.release.history import Entry
 from shardmill.release.index import INDEX_FILE
+from shardmill.release.log import Entry
 from shardmill.release.manifest import LARGEST
 from shardmill.tools.storage import Storage, in_threads
 

@@ -9,8 +9,8 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.progress import Progress
 from shardmill.filters.removals import REMOVED_FILE
 from shardmill.recipe.publish import HubHistory
-from shardmill.release.history import Entry, Size
 from shardmill.release.index import INDEX_FILE, Index
+from shardmill.release.log import Entry, Size
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE, read_manifest, release_digest
 from shardmill.release.recipe import ResolvedRecipe
 from shardmill.tools.publish.gate import PublicCopy

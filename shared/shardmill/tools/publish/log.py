@@ -10,7 +10,7 @@ from shardmill.base.digests import bytes_digest
 from shardmill.base.errors import ShardmillError
 from shardmill.hub.client import Entry, MissingRevision, Repo
 from shardmill.recipe.publish import is_repo_name, is_url
-from shardmill.release import history
+from shardmill.release import log
 from shardmill.release.index import INDEX_FILE, Index
 from shardmill.release.manifest import CARD_FILE, MANIFEST_FILE
 from shardmill.tools.publish.bucket import Bucket, KeptRelease
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _TITLE = re.compile(r"Publish (\S+) ([0-9a-f]{12})")
 
 
-class PublishedEntry(history.Entry):
+class PublishedEntry(log.Entry):
     name: str  # the recipe's
     commit: str | None = None  # on the Hub
 
@@ -69,7 +69,7 @@ def digest_at(repo: Repo, commit: str, tree: dict[str, Entry]) -> str | None:
     return bytes_digest(b"".join(repo.read(commit, file) for file in files)) if INDEX_FILE in tree else None
 
 
-def commit_message(name: str, entry: history.Entry) -> str:
+def commit_message(name: str, entry: log.Entry) -> str:
     return f"Publish {name} {entry.digest[:12]}\n\n{entry.model_dump_json()}"
 
 
@@ -87,13 +87,13 @@ def _at_url(bucket: Bucket, release: KeptRelease) -> PublishedEntry:
 def _on_hub(repo: Repo, commit: "GitCommitInfo") -> PublishedEntry:
     if (title := _TITLE.match(commit.title)) and (said := re.search(r"\{.*\}", commit.message)):
         with contextlib.suppress(ValidationError):
-            entry = history.Entry.model_validate_json(said[0])
+            entry = log.Entry.model_validate_json(said[0])
             return PublishedEntry(**dict(entry), name=title[1], commit=commit.commit_id)
     tree = repo.with_retries(lambda: repo.tree(commit.commit_id))
     if not (digest := digest_at(repo, commit.commit_id, tree)):
         raise ShardmillError(f"`{repo.name}` holds no Shardmill release: it has no {INDEX_FILE}.")
     data = repo.read(commit.commit_id, tree[INDEX_FILE])
-    time = history.time_text(commit.created_at.timestamp())
+    time = log.time_text(commit.created_at.timestamp())
     return _from_index(data, digest, time).but(commit=commit.commit_id)
 
 
