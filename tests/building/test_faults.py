@@ -124,6 +124,16 @@ def test_without_an_atomic_swap_a_death_between_the_renames_is_undone(scenes, mo
     scene.require_recovery()
 
 
+def test_a_build_speaks_of_damage_only_if_the_files_were_in_doubt(project):
+    sources = {"web": project.jsonl("web.jsonl", [{"text": "A short text."}])}
+    project.recipe(sources)
+    assert not project.build().restored
+    project.recipe(sources, publish={"url": "file:///nowhere"})
+    assert not project.build().restored
+    next(project.out.glob("*.u32")).unlink()
+    assert project.build().restored
+
+
 def test_a_build_names_the_shard_that_it_repaired(project):
     project.recipe({"s": project.jsonl("s.jsonl", texts(20))})
     assert not project.build().repaired

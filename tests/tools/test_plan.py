@@ -26,6 +26,14 @@ def agrees(project, shardmill):
     return plan
 
 
+def test_a_plan_knows_that_split_conversations_are_tokenized_for_each_row_length(project, shardmill):
+    sources, fresh = {"talk": project.jsonl("talk.jsonl", chats(30))}, []
+    for keys in ({}, {"long": "split"}, {"long": "split", "seq_len": 300}, {"long": "split"}):
+        project.recipe(sources, sets={"sft": {"layout": "packed", "seq_len": 256, **keys}})
+        fresh.append(agrees(project, shardmill)["lanes"]["talk"]["new_pieces"])
+    assert fresh == [1, 1, 1, 0]
+
+
 def test_a_plan_foretells_each_build_of_a_growing_source(project, shardmill):
     project.jsonl("web/a.jsonl", texts(100))
     project.recipe({"web": WEB, "talk": project.jsonl("talk.jsonl", chats(10))})

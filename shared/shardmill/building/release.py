@@ -49,6 +49,7 @@ class Outcome:
     edits: Sequence[Edit] = ()  # the recipe's keys that changed
     held: bool = False  # whether a rollback kept the build from running
     repaired: Sequence[str] = ()  # files that failed a check, and were written again
+    restored: bool = False  # whether the same release replaced files that were in doubt
 
     @property
     def tokenized(self) -> int:
@@ -69,7 +70,8 @@ def build(recipe: Recipe, settings: Settings | None = None, progress: Progress |
             return Outcome(context.release, index, verdict, False, [ROLLBACK_STANDS], {}, inputs, held=True)
         for note in hub_notes(inputs):
             context.progress.say(note)
-        return context.with_workers(lambda workers: _build(context, inputs, workers), inputs.is_small)
+        outcome = context.with_workers(lambda workers: _build(context, inputs, workers), inputs.is_small)
+        return replace(outcome, restored=not checked and not outcome.changed)
 
 
 def _build(context: BuildContext, inputs: Inputs, workers: Workers, retries: int = 2) -> Outcome:

@@ -73,8 +73,9 @@ class Forecaster:
         self.detected = all(self._cut(group[0], first=True) for group in groups)
         self.jobs = jobs_of(lane, inputs) if self.detected else self._guessed_jobs(lane, groups)
 
-    def forecast(self, seeded: bool, wanted: float, at_a_time: int, workers: Workers) -> Forecast:
+    def forecast(self, lane: Lane, wanted: float, at_a_time: int, workers: Workers) -> Forecast:
         """The set reads the lane, `at_a_time` pieces together, until it has `wanted` tokens."""
+        self._set_jobs, seeded = lane.jobs, lane.seeded  # a set's `long: split` changes a lane's tokens
         cap = self._spec.max_tokens or math.inf
         files = {(e.source, e.file.name): e.file for e in self._extents}.values()
         found = Forecast(len(files), sum(file.size for file in files if not isinstance(file, GeneratedFile)))
@@ -184,7 +185,7 @@ class Forecaster:
         return old is not None and (old[1].size, old[1].version) == (extent.pin.size, extent.pin.version)
 
     def _reuse(self, extent: Extent, digest: str, size: int) -> bool:
-        head = self._store.head(self.jobs[extent.source].piece_key(digest))
+        head = self._store.head(self._set_jobs[extent.source].piece_key(digest))
         if head is not None:
             self._found.reused_pieces += 1
             self._found.reused_tokens += int(head[1]["length"].sum())
@@ -276,7 +277,9 @@ def _plan(context: BuildContext, inputs: Inputs, workers: Workers) -> BuildPlan:
             LAYOUTS[spec.layout](name, spec), planner.planning(name), forecasters, workers
         ):
             shard_bytes += round(tokens * (ID_BYTES + (lane.kind == "chat")))
-            lanes[lane.name] = max(forecast, lanes.get(lane.name, forecast), key=lambda each: each.tokens)
+            lanes[lane.name] = max(
+                forecast, lanes.get(lane.name, forecast), key=lambda each: (each.new_pieces, each.tokens)
+            )
     if up_to_date:  # then a build opens no input and no piece
         lanes = {
             name: Forecast(f.files, f.size, reused_pieces=f.reused_pieces, reused_tokens=f.reused_tokens)
@@ -309,7 +312,7 @@ def _forecasts(
     """Each of a set's lanes, what it costs, and how many tokens of it the shards would hold."""
 
     def forecast(lane: Lane, wanted: float = math.inf, step: int = 1) -> Forecast:
-        return forecasters[lane.name].forecast(lane.seeded, wanted, step, workers)
+        return forecasters[lane.name].forecast(lane, wanted, step, workers)
 
     expected = layout.expected_tokens(planning, lambda name: forecast(planning.lanes[name]).tokens)
     for name, lane in planning.lanes.items():

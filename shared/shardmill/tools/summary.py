@@ -99,7 +99,7 @@ def show_build(outcome: Outcome, seconds: float) -> None:
         )
     if outcome.repaired:
         show_wrapped(f"Repaired {listed(outcome.repaired, FINDINGS_SHOWN)}.")
-    elif outcome.work and not outcome.changed:
+    elif outcome.restored:
         show("The release's files were put in place again, which repairs any that were damaged.")
     state = "ready" if outcome.changed else "up to date"
     show(

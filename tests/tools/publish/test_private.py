@@ -377,4 +377,4 @@ def test_a_publish_says_why_the_public_copy_has_another_digest(project, shardmil
     shardmill("remove", project.path, "web.jsonl:3")
     local = project.build().verdict.digest
     public = send(project, progress=progress).commit
-    assert f"The public copy of release {local[:12]} is {public[:12]}. It leaves out" in said[0]
+    assert f"The published copy of release {local[:12]} is {public[:12]}. It leaves out" in said[0]

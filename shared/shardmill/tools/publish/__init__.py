@@ -120,7 +120,7 @@ def publish(
 
 
 def _why_another_digest(local: LocalFiles) -> str:
-    text = f"The public copy of release {local.copy.release[:12]} is {local.digest[:12]}"
+    text = f"The published copy of release {local.copy.release[:12]} is {local.digest[:12]}"
     if not local.private:
         return f"{text}, since it leaves out what may be private, such as a recipe with `where` or `ignore`."
     return (
